@@ -24,10 +24,10 @@ from benchmarks.report import print_comparison
 from kubeplug.cluster.api import NODES
 from kubeplug.cluster.http import connect
 from kubeplug.drivers.simulated import Simulated
-from kubeplug.plugin.dra.catalog import build_catalog
-from kubeplug.plugin.dra.layout import Pool
-from kubeplug.plugin.dra.publisher import Publisher
-from kubeplug.plugin.snapshot import Snapshot
+from kubeplug.plugin.dra.pool import build_catalog
+from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.slices.publisher import Publisher
+from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import background
 from tests.cluster import claims

@@ -13,7 +13,7 @@ from kubeplug import Driver
 from kubeplug.cli.main import main
 from kubeplug.config.drivers import load_drivers
 from kubeplug.config.settings import Flags, load_settings
-from kubeplug.plugin.survey import survey
+from kubeplug.plugin.discover_once import survey
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]

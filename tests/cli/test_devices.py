@@ -17,7 +17,9 @@ def machine(tmp_path):
 def devices(machine, monkeypatch):
     monkeypatch.setattr("kubeplug.config.file.SYSTEM_DIRECTORIES", ())
     monkeypatch.setattr(logging.root, "handlers", [])
-    levels = {logger: logger.level for logger in (logging.root, logging.getLogger("kubeplug.plugin.journal"))}
+    levels = {
+        logger: logger.level for logger in (logging.root, logging.getLogger("kubeplug.plugin.inventory.changelog"))
+    }
 
     def invoke(*arguments):
         return CliRunner().invoke(

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kubeplug.cli.logs import report_fatal, set_up_logging
+from kubeplug.daemon.logs import report_fatal, set_up_logging
 
 log = logging.getLogger("kubeplug.test")
 

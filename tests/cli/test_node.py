@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from kubeplug.cli.main import main
-from kubeplug.cli.node_report import status_report
-from kubeplug.cli.node_view import _screen
+from kubeplug.cli.node.report import status_report
+from kubeplug.cli.node.view import _screen
 from kubeplug.node import Node
 from kubeplug.testing import StubPlugin
 from tests.support.processes import KUBEPLUG, Process

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from kubeplug.cli.node_cluster import running_node
-from kubeplug.cli.node_view import _screen
+from kubeplug.cli.node.apiserver import running_node
+from kubeplug.cli.node.view import _screen
 from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Node
 from tests.cli.test_node import GPU, answer, command

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from kubeplug import Api, Device, Driver, Health, KubeplugError
-from kubeplug.cli.supervision import supervise
+from kubeplug.daemon.systemd import supervise
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.system.tasks import background

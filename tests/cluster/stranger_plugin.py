@@ -4,7 +4,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from kubeplug.cli.signals import run_until_signalled
+from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.proto import deviceplugin_pb2 as pb

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from kubeplug.check import keeper
-from kubeplug.check.bench import Bench
 from kubeplug.check.catalog import BY_ID
+from kubeplug.check.harness import Bench
 from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kubeplug.cluster.http import connect
 from tests.check import faults, own_drivers
@@ -19,7 +19,7 @@ from tests.support.waiting import until
 ASSETS = {"KUBEBUILDER_ASSETS": str(Path.home() / ".cache/k8s-lab/1.34.3/bin")}
 SERVE = """
 import asyncio, pathlib, signal, sys
-from kubeplug.node.api_server import private_api_server
+from kubeplug.node.controlplane.envtest import private_api_server
 
 async def main():
     stop = asyncio.Event()

@@ -11,7 +11,7 @@ import pytest
 
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES, Conflict, Expired, Kind, NotServed
 from kubeplug.cluster.http import connect
-from kubeplug.node.cluster.admission import Features
+from kubeplug.node.controlplane.validation import Features
 from tests.cluster_api.contract import Contract, a_slice
 
 SERVICE_ACCOUNTS = Kind("ServiceAccount", "serviceaccounts", namespaced=True)

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from kubeplug.node import Node
-from kubeplug.node.dra.checkpoint import encode
+from kubeplug.node.kubelet.dramanager.checkpoint import encode
 from tests.cluster import claims
 from tests.node.dra.parity import EXPECTED, Real, play_all
 

@@ -17,10 +17,10 @@ from kubeplug.cluster.api import (
     NotFound,
     slices_of,
 )
-from kubeplug.node.cluster.allocation import Request, Unschedulable
-from kubeplug.node.cluster.scheduler import Scheduler, results_of
-from kubeplug.plugin.dra.layout import Support
-from kubeplug.plugin.dra.probe import probe
+from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.scheduler import Scheduler, results_of
+from kubeplug.plugin.dra.slices.features import probe
+from kubeplug.plugin.dra.slices.layout import Support
 
 DRIVER = "contract.example.com"
 

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from kubeplug import Api, ConfigError
-from kubeplug.cli.options import PATH, config_options, log_level_option, option
 from kubeplug.config.drivers import load_drivers
 from kubeplug.config.settings import Flags, load_settings
+from kubeplug.terminal.options import PATH, config_options, log_level_option, option
 
 FUSE = "{name: fuse, groups: [{paths: [/dev/fuse]}]}"
 KVM = "name: kvm\ngroups:\n  - paths:\n      - path: /dev/kvm\n"

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from kubeplug import DeviceNode, Edits, Mount
-from kubeplug.node.cdi import CdiError, resolve_cdi
+from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 
 A, B = "vendor.com/card=a", "vendor.com/card=b"
 

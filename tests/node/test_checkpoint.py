@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeplug.node.devices.checkpoint import Allocation, Checkpoint, decode, encode
+from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation, Checkpoint, decode, encode
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
 STUB = "example.com/stub"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeplug.node.devices.picking import plan_pick
-from kubeplug.node.devices.topology import Hint, Policy, choose_nodes, hints_for
+from kubeplug.node.kubelet.devicemanager.picking import plan_pick
+from kubeplug.node.kubelet.devicemanager.topology import Hint, Policy, choose_nodes, hints_for
 from kubeplug.node.pods import Rejection
 
 MACHINE = frozenset({0, 1})

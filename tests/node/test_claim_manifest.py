@@ -6,7 +6,7 @@ from kubeplug.errors import ConfigError
 from kubeplug.node import Request
 from kubeplug.node.manifests.documents import parse_documents
 from kubeplug.node.manifests.pod import read_manifests
-from kubeplug.node.pod_like import pod_spec
+from kubeplug.node.manifests.pod_like import pod_spec
 
 MANIFEST = """\
 # A comment, then a separator.

@@ -4,7 +4,7 @@ from kubeplug import ConfigError
 from kubeplug.config.document import parse_document
 from kubeplug.node import ContainerSpec, PodSpec, Role
 from kubeplug.node.manifests.pod import read_manifest
-from kubeplug.node.pod_like import pod_spec
+from kubeplug.node.manifests.pod_like import pod_spec
 
 MANIFEST = """\
 apiVersion: v1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kubeplug import CounterSet, Device, Driver, Health, Note, Version
-from kubeplug.plugin.inventory import run_inventory
+from kubeplug.plugin.inventory.inventory import run_inventory
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually
 

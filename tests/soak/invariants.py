@@ -1,6 +1,6 @@
 """What must hold. Each function looks at one moment, and says what is wrong or returns None."""
 
-from kubeplug.node.cdi import CdiError, resolve_cdi
+from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 
 INVARIANTS = "allocatable", "exclusive", "cdi", "released", "descriptors", "threads", "tasks", "memory", "alive"
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubeplug.node.dra.checkpoint import decode
+from kubeplug.node.kubelet.dramanager.checkpoint import decode
 
 DRIVER = "soak.example.com"
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kubeplug.check.bench import Bench
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, some
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import RpcError

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from kubeplug.check.bench import Bench
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn, is_refusal, some
 from kubeplug.cluster.api import RESOURCE_CLAIMS
 from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
-from kubeplug.node.cluster.allocation import PublishedDevice, Request, Unschedulable
+from kubeplug.node.controlplane.allocation import PublishedDevice, Request, Unschedulable
 from kubeplug.wire import dra_methods
 from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kubeplug.check.bench import Bench
 from kubeplug.check.evidence import duration
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Warn, judge
 
 SETTLE = 0.2

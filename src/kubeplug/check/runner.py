@@ -8,16 +8,16 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kubeplug.check.bench import Bench, Site
 from kubeplug.check.catalog import SCENARIOS, Selection
 from kubeplug.check.evidence import timeline_lines
+from kubeplug.check.harness import Bench, Site
 from kubeplug.check.outcome import Fail, Outcome, Result, Skip, Verdict
 from kubeplug.check.scenario import Scenario
 from kubeplug.check.scenarios.start import START, plugin_infos
 from kubeplug.check.settings import Settings
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
-from kubeplug.node import api_server
+from kubeplug.node.controlplane import envtest as api_server
 from kubeplug.node.timeline import excerpt
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 

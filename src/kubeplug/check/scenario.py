@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from kubeplug.check.bench import Bench
+from kubeplug.check.harness import Bench
 
 Body = Callable[[Bench], Awaitable[str]]
 """Returns what it saw if the plugin passes, and raises a `Verdict` if not."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import click
 
-from kubeplug.cli.logs import set_up_logging
-from kubeplug.cli.options import config_options, log_level_option
-from kubeplug.cli.signals import run_until_signalled
 from kubeplug.config.settings import Flags
+from kubeplug.daemon.logs import set_up_logging
+from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.names import resource_name_problem
+from kubeplug.terminal.options import config_options, log_level_option
 
 
 @click.command()
@@ -51,8 +51,8 @@ def classes(
     from kubeplug.config.drivers import load_drivers
     from kubeplug.config.settings import load_settings
     from kubeplug.drivers.host import Host
+    from kubeplug.plugin.discover_once import survey
     from kubeplug.plugin.dra.classes import device_classes
-    from kubeplug.plugin.survey import survey
 
     set_up_logging(log_level, timestamps=False)
     for problem in filter(None, map(resource_name_problem, resources)):

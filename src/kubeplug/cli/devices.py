@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kubeplug.cli.logs import set_up_logging
-from kubeplug.cli.options import config_options, log_level_option, output_option
-from kubeplug.cli.signals import run_until_signalled
 from kubeplug.config.settings import Flags, Settings, load_settings, require_host_root
+from kubeplug.daemon.logs import set_up_logging
+from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.driver import Driver
 from kubeplug.model.device import Device
+from kubeplug.terminal.options import config_options, log_level_option, output_option
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from kubeplug.drivers.host.catalog import Entry
-    from kubeplug.plugin.survey import Survey
+    from kubeplug.plugin.discover_once import Survey
 
 
 @click.command()
@@ -33,10 +33,10 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
     The exit status is 1 if a discovery failed or a device was left out, and 2 if a driver did not load.
     """
     from kubeplug.drivers.host.catalog import list_hardware
-    from kubeplug.plugin.survey import Survey
+    from kubeplug.plugin.discover_once import Survey
 
     set_up_logging(log_level, timestamps=False)
-    logging.getLogger("kubeplug.plugin.journal").setLevel(logging.CRITICAL)  # The listing says the same.
+    logging.getLogger("kubeplug.plugin.inventory.changelog").setLevel(logging.CRITICAL)  # The listing says the same.
     configured = not everything or bool(flags.config or flags.drivers or flags.devices)
     if configured:
         found, failures = _survey(load_settings(flags))
@@ -49,7 +49,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
         listing = {"devices": [_as_json(*pair) for pair in found.devices], "notes": [*found.notes, *problems]}
         click.echo(json.dumps(listing | ({"hardware": list(map(asdict, hardware))} if everything else {}), indent=2))
     else:
-        from kubeplug.cli.terminal import make_console
+        from kubeplug.terminal.tables import make_console
 
         console = make_console()
         if configured:
@@ -64,7 +64,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
 def _survey(settings: Settings) -> tuple["Survey", list[str]]:
     """What the drivers find, and why any did not load."""
     from kubeplug.config.drivers import load_drivers
-    from kubeplug.plugin.survey import survey
+    from kubeplug.plugin.discover_once import survey
 
     loaded = load_drivers(settings)
     if (found := run_until_signalled(survey(loaded.drivers))) is None:
@@ -74,7 +74,7 @@ def _survey(settings: Settings) -> tuple["Survey", list[str]]:
 
 def _print_hardware(console: "Console", hardware: Sequence["Entry"]) -> None:
     """No table: a selector that was folded into a column could not be pasted."""
-    from kubeplug.cli.terminal import plain
+    from kubeplug.terminal.tables import plain
 
     console.print("Paste a line that starts with '-' under `groups:`." if hardware else "No USB or PCI devices found.")
     for entry in hardware:
@@ -103,7 +103,7 @@ def _as_json(driver: Driver, device: Device) -> dict[str, object]:
 def print_devices(
     console: "Console", found: Sequence[tuple[Driver, Device]], notes: Sequence[str], problems: Sequence[str]
 ) -> None:
-    from kubeplug.cli.terminal import describe_edits, health_text, plain, table
+    from kubeplug.terminal.tables import describe_edits, health_text, plain, table
 
     rows = [
         (

@@ -25,7 +25,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KubeplugError as error:
-            from kubeplug.cli.logs import report_fatal
+            from kubeplug.daemon.logs import report_fatal
 
             report_fatal("\n".join(map(printable, str(error).split("\n"))))
             ctx.exit(2 if isinstance(error, ConfigError) else 1)

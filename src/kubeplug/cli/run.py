@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
-from kubeplug.cli.logs import set_up_logging
-from kubeplug.cli.options import PATH, config_options, log_level_option, option
-from kubeplug.cli.signals import run_until_signalled
 from kubeplug.config.settings import Flags
+from kubeplug.daemon.logs import set_up_logging
+from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.plugin.paths import DEFAULT_CDI_DIRECTORY, DEFAULT_KUBELET_ROOT, DEFAULT_PLUGIN_DIRECTORY, KubeletPaths
+from kubeplug.terminal.options import PATH, config_options, log_level_option, option
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +69,10 @@ def run(
 
     The config file is read again when it changes, and on SIGHUP.
     """
-    from kubeplug.cli.supervision import supervise
     from kubeplug.config.drivers import load_drivers
     from kubeplug.config.settings import load_settings
-    from kubeplug.plugin.reload import Reloader
+    from kubeplug.daemon.reload import Reloader
+    from kubeplug.daemon.systemd import supervise
     from kubeplug.plugin.serve import serve_drivers
     from kubeplug.system.tasks import background
 

@@ -1,6 +1,6 @@
 """The kubelet's side of the sockets, in a process that needs no cluster and no root."""
 
-from kubeplug.node.cluster.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.failures import PodError, WaitTimeout
 from kubeplug.node.node import Node
 from kubeplug.node.pods import ClaimUse, Container, ContainerSpec, HeldDevice, Phase, Pod, PodClaim, PodSpec, Role

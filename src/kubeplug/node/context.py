@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubeplug.cluster.api import Cluster
-from kubeplug.node.control.slices import Slices
-from kubeplug.node.devices.topology import Policy
+from kubeplug.node.controlplane.slices import Slices
+from kubeplug.node.kubelet.devicemanager.topology import Policy
 from kubeplug.node.layout import Layout
 from kubeplug.node.releases import Release, Timers
 from kubeplug.node.timeline import Timeline

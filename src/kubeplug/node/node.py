@@ -14,22 +14,22 @@ from uuid import uuid4
 from kubeplug.cluster.api import Cluster
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.grant import Claim
-from kubeplug.node.cluster.allocation import Request
-from kubeplug.node.cluster.memory import MemoryCluster
-from kubeplug.node.cluster.scheduler import Scheduler
 from kubeplug.node.context import Context
-from kubeplug.node.control.plane import ControlPlane, run_control_plane
-from kubeplug.node.control.shorthand import with_named_claims
-from kubeplug.node.control.slices import Slices
-from kubeplug.node.devices.topology import Policy
+from kubeplug.node.controlplane.allocation import Request
+from kubeplug.node.controlplane.apiserver import MemoryCluster
+from kubeplug.node.controlplane.controller import ControlPlane, run_control_plane
+from kubeplug.node.controlplane.scheduler import Scheduler
+from kubeplug.node.controlplane.shorthand import with_named_claims
+from kubeplug.node.controlplane.slices import Slices
 from kubeplug.node.failures import PodError
-from kubeplug.node.kubelet import run_kubelet
+from kubeplug.node.kubelet.devicemanager.topology import Policy
+from kubeplug.node.kubelet.kubelet import run_kubelet
 from kubeplug.node.layout import Layout
+from kubeplug.node.manifests.pod_like import PodLike, checked_requests, pod_spec
 from kubeplug.node.manifests.sections import checked_object_name
-from kubeplug.node.pod_like import PodLike, checked_requests, pod_spec
 from kubeplug.node.pods import DEFAULT_NAMESPACE, Phase, Pod, PodSpec, Rejection
 from kubeplug.node.releases import NEWEST, Timers, find_release
-from kubeplug.node.runtime import PodRecord
+from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Timeline
 from kubeplug.node.view import TIMEOUT, NodeView
 from kubeplug.system.lifetime import hold

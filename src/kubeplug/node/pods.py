@@ -9,7 +9,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.frozen import EMPTY
-from kubeplug.node.cluster.allocation import Request
+from kubeplug.node.controlplane.allocation import Request
 
 DEFAULT_NAMESPACE = "default"
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from kubeplug.errors import ConfigError
-from kubeplug.node.cluster.admission import Features
+from kubeplug.node.controlplane.validation import Features
 
 
 @dataclass(frozen=True, kw_only=True)

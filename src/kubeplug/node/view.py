@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kubeplug.errors import KubeplugError
-from kubeplug.node.cluster.allocation import PublishedDevice
 from kubeplug.node.context import Context
-from kubeplug.node.control.plane import ControlPlane
-from kubeplug.node.control.slices import resource_of
-from kubeplug.node.devices.endpoint import Endpoint
-from kubeplug.node.dra.endpoint import DraEndpoint
+from kubeplug.node.controlplane.allocation import PublishedDevice
+from kubeplug.node.controlplane.controller import ControlPlane
+from kubeplug.node.controlplane.slices import resource_of
 from kubeplug.node.failures import WaitTimeout
-from kubeplug.node.kubelet import Kubelet
+from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
+from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
+from kubeplug.node.kubelet.kubelet import Kubelet
 from kubeplug.node.pods import DEFAULT_NAMESPACE, Pod
-from kubeplug.node.runtime import PodRecord
+from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import KEPT, Call, Event
 from kubeplug.system.lifetime import Held
 

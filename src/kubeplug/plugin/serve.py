@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kubeplug.driver import Api, Driver, api_problem
 from kubeplug.errors import ConfigError
-from kubeplug.plugin import tally
+from kubeplug.plugin import counters as tally
 from kubeplug.plugin.deviceplugin.plugin import DevicePlugin, serve_device_plugin
-from kubeplug.plugin.inventory import Inventory, run_inventory
+from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import State
 from kubeplug.system.lifetime import Held, hold

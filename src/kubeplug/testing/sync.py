@@ -13,7 +13,7 @@ from kubeplug.driver import Api, Driver, api_problem
 from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.node import Call, Event, Node, Pod, Request
-from kubeplug.node.pod_like import PodLike
+from kubeplug.node.manifests.pod_like import PodLike
 from kubeplug.node.pods import DEFAULT_NAMESPACE
 from kubeplug.node.view import TIMEOUT
 from kubeplug.plugin.paths import KubeletPaths

@@ -10,7 +10,7 @@ from kubeplug import Api
 from kubeplug.config.convert import convert
 from kubeplug.config.document import parse_document
 from kubeplug.drivers.nvidia import Nvidia
-from kubeplug.plugin.inventory import Inventory
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from tests.drivers.nvidia import standin

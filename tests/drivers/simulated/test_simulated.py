@@ -3,9 +3,9 @@ import pytest
 from kubeplug import Device, Grant, Health, Note
 from kubeplug.drivers.simulated import Simulated
 from kubeplug.drivers.simulated.parameters import GpuConfig, Sharing, SpacePartitioning, TimeSlicing
-from kubeplug.plugin.dra.catalog import build_catalog
-from kubeplug.plugin.inventory import run_inventory
-from kubeplug.plugin.snapshot import Snapshot, from_findings
+from kubeplug.plugin.dra.pool import build_catalog
+from kubeplug.plugin.inventory.inventory import run_inventory
+from kubeplug.plugin.inventory.snapshot import Snapshot, from_findings
 from tests.support.waiting import eventually
 
 

@@ -3,8 +3,8 @@ from contextlib import aclosing
 import pytest
 
 from kubeplug.cluster.api import NODES, Expired, Unavailable
-from kubeplug.node.cluster.admission import Features
-from kubeplug.node.cluster.memory import MemoryCluster
+from kubeplug.node.controlplane.apiserver import MemoryCluster
+from kubeplug.node.controlplane.validation import Features
 from tests.cluster_api.contract import Contract
 
 

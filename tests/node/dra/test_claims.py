@@ -3,7 +3,7 @@ import pytest
 from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS
 from kubeplug.errors import KubeplugError
 from kubeplug.node import Node, PodError, Request, Unschedulable
-from kubeplug.node.dra.checkpoint import decode
+from kubeplug.node.kubelet.dramanager.checkpoint import decode
 from kubeplug.testing import StubPlugin
 
 NAME = "stub.example.com"

@@ -3,7 +3,7 @@ import pytest
 from kubeplug.cluster.api import NODES, RESOURCE_SLICES
 from kubeplug.errors import ConfigError
 from kubeplug.node import Node, Request, WaitTimeout
-from kubeplug.node.cluster.memory import MemoryCluster
+from kubeplug.node.controlplane.apiserver import MemoryCluster
 from tests.node.dra.stub import BETA, HEALTH_ALPHA, HEALTH_V1, V1
 
 NAME = "stub.example.com"

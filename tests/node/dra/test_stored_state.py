@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kubeplug.node.dra.checkpoint import decode, encode
+from kubeplug.node.kubelet.dramanager.checkpoint import decode, encode
 
 SAMPLE = Path(__file__).with_name("dra_manager_state").read_bytes()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kubeplug.plugin.dra import publisher
+from kubeplug.plugin.dra.slices import publisher
 from tests.plugin.dra.rig import Rig
 
 

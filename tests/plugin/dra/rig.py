@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 
 from kubeplug import Api
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
-from kubeplug.node.cluster.allocation import Request, published_devices
-from kubeplug.node.cluster.memory import MemoryCluster
-from kubeplug.node.cluster.scheduler import Scheduler
+from kubeplug.node.controlplane.allocation import Request, published_devices
+from kubeplug.node.controlplane.apiserver import MemoryCluster
+from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.system.tasks import background

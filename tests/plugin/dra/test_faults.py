@@ -8,7 +8,7 @@ import pytest
 
 from kubeplug import Api, Edits, Health
 from kubeplug.cluster.api import EVENTS, PODS, RESOURCE_CLAIMS, RESOURCE_SLICES, Listing
-from kubeplug.plugin.dra import publisher
+from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.state import Phase
 from kubeplug.system.locks import FileLock
 from kubeplug.wire.proto import dra_pb2

@@ -8,10 +8,11 @@ import pytest
 
 from kubeplug import Health
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
-from kubeplug.plugin.dra import changed_files, publisher, service
-from kubeplug.plugin.dra.checkpoint import Checkpoint
+from kubeplug.plugin.dra import changed_files, service
+from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.coalesced import Coalesced
-from kubeplug.plugin.dra.layout import Slice
+from kubeplug.plugin.dra.slices import publisher
+from kubeplug.plugin.dra.slices.layout import Slice
 from tests.plugin.dra.rig import Hooked
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually

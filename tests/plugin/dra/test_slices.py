@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from kubeplug import Capacity, CounterSet, Edits, Health, Taint, Version
 from kubeplug.cluster.api import EVENTS, NODES, RESOURCE_SLICES, Unavailable, slices_of
 from kubeplug.model.dra_names import dns_label, is_dns_label
-from kubeplug.node.cluster.admission import Features
-from kubeplug.node.cluster.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.validation import Features
 from tests.plugin.dra.rig import DRIVER, NODE, Hooked
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.waiting import eventually

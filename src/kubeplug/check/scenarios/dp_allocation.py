@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from kubeplug.check.allocation import Given, allocate, ask_for, spread
-from kubeplug.check.bench import Bench
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn, judge, some
 from kubeplug.check.recovery import SETTLE
 from kubeplug.check.scenario import Suite

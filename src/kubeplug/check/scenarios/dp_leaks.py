@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from kubeplug.check.bench import Bench
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn
 from kubeplug.check.process import Usage
 from kubeplug.check.recovery import SETTLE, restart_kubelet

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kubeplug.check.bench import Bench
 from kubeplug.check.evidence import duration
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn, judge, some
 from kubeplug.check.scenario import Suite
 from kubeplug.model.text import counted
-from kubeplug.node.devices.endpoint import Endpoint
+from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, Status
 

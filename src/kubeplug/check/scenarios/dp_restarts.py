@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kubeplug.check.allocation import allocate
-from kubeplug.check.bench import Bench
 from kubeplug.check.evidence import duration
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn, judge, some
 from kubeplug.check.recovery import (
     SETTLE,

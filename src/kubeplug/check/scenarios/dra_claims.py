@@ -3,13 +3,13 @@
 from dataclasses import replace
 from uuid import uuid4
 
-from kubeplug.check.bench import Bench
 from kubeplug.check.claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, Warn, is_refusal, judge, some
 from kubeplug.check.scenario import Suite
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
-from kubeplug.node.control.slices import is_tainted
+from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.wire.rpc import RpcError
 
 SUITE = Suite()

@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from kubeplug.check.bench import Bench
 from kubeplug.check.claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, Skip, judge, some
 from kubeplug.check.recovery import (
     Comeback,

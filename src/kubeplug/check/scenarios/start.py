@@ -2,12 +2,12 @@
 
 import time
 
-from kubeplug.check.bench import Bench
 from kubeplug.check.evidence import duration
+from kubeplug.check.harness import Bench
 from kubeplug.check.outcome import Fail, some
 from kubeplug.check.scenario import Suite
 from kubeplug.node import Call
-from kubeplug.node.devices.endpoint import Endpoint
+from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods
 
 SUITE = Suite()

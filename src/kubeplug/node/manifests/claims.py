@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kubeplug.config.document import Node
-from kubeplug.node.cluster.allocation import Request
+from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.manifests.sections import LABEL, SUBDOMAIN, Section
 from kubeplug.node.pods import ClaimSpec, OpaqueConfig, PodClaim
 

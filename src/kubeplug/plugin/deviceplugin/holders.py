@@ -16,9 +16,9 @@ from typing import NoReturn
 from kubeplug.model.dra_names import dra_device_name, qualified_device_name
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, vanished_that_fit
 from kubeplug.plugin.deviceplugin.resource import Resource
-from kubeplug.plugin.journal import name_some
+from kubeplug.plugin.holdings.podresources import Holdings, read_holdings
+from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.plugin.podresources import Holdings, read_holdings
 from kubeplug.system.backoff import Backoff
 from kubeplug.wire.rpc import RpcError
 

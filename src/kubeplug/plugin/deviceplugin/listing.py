@@ -9,7 +9,7 @@ from itertools import accumulate
 from kubeplug.driver import Driver
 from kubeplug.model.device import Device, Health
 from kubeplug.model.edits import Edits
-from kubeplug.plugin.inventory import Inventory
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES
 
 

@@ -8,14 +8,14 @@ from contextlib import aclosing, asynccontextmanager
 from glob import escape
 
 from kubeplug.driver import has_hook
-from kubeplug.plugin.deviceplugin.audit import audit
 from kubeplug.plugin.deviceplugin.directory import LOCK_DIRECTORY, check_plugin_directory
 from kubeplug.plugin.deviceplugin.holders import Holders
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, candidates_by_resource, select_offers
+from kubeplug.plugin.deviceplugin.quirks import audit
 from kubeplug.plugin.deviceplugin.registration import Registration
 from kubeplug.plugin.deviceplugin.resource import Resource
-from kubeplug.plugin.inventory import Inventory
-from kubeplug.plugin.journal import fresh
+from kubeplug.plugin.inventory.changelog import fresh
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, background

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin import tally
+from kubeplug.plugin import counters as tally
 from kubeplug.plugin.deviceplugin.directory import ResourceFiles
 from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.deviceplugin.service import ListEncoder, Service

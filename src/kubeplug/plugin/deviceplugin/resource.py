@@ -14,9 +14,9 @@ from kubeplug.model.grant import Choice, Grant
 from kubeplug.model.validation import edits_problem
 from kubeplug.plugin.deviceplugin.listing import Listing, uncarried_edit
 from kubeplug.plugin.deviceplugin.preference import complete_choice
-from kubeplug.plugin.hooks import HookError, call_hook
-from kubeplug.plugin.inventory import Inventory
-from kubeplug.plugin.journal import name_some
+from kubeplug.plugin.inventory.changelog import name_some
+from kubeplug.plugin.inventory.hooks import HookError, call_hook
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.system.latest import Latest
 from kubeplug.wire.rpc import RpcError, Status
 

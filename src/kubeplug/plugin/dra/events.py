@@ -13,9 +13,9 @@ from kubeplug.model.device import Device, Health
 from kubeplug.model.text import printable
 from kubeplug.plugin.dra.allowance import Allowance
 from kubeplug.plugin.dra.health import cut
-from kubeplug.plugin.dra.layout import Pool
 from kubeplug.plugin.dra.logs import DriverLog
-from kubeplug.plugin.journal import name_some
+from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.system.latest import Latest
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from kubeplug.model.device import Device, Health
-from kubeplug.plugin.dra.catalog import Entry
-from kubeplug.plugin.dra.layout import Pool
+from kubeplug.plugin.dra.pool import Entry
+from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import first_of
 from kubeplug.wire.proto import drahealth_pb2 as pb

@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from kubeplug.model.grant import Claim
-from kubeplug.plugin.dra.claims import claim_text
+from kubeplug.plugin.dra.claims.allocation import claim_text
 
 
 class DriverLog(logging.LoggerAdapter[logging.Logger]):

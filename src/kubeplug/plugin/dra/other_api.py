@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable, Mapping, Set
 from functools import partial
 
-from kubeplug.plugin.dra.catalog import Entry
 from kubeplug.plugin.dra.coalesced import Coalesced
+from kubeplug.plugin.dra.pool import Entry
+from kubeplug.plugin.holdings.podresources import Holdings, read_holdings
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.plugin.podresources import Holdings, read_holdings
 from kubeplug.system.latest import Latest
 from kubeplug.wire.methods import KUBELET_SOCKET
 from kubeplug.wire.rpc import RpcError, Status

@@ -7,28 +7,28 @@ from contextlib import asynccontextmanager
 
 from kubeplug.cluster.api import Cluster
 from kubeplug.errors import KubeplugError, describe
-from kubeplug.plugin.dra.catalog import Catalog, build_catalog, with_vanished
-from kubeplug.plugin.dra.cdi import CdiDirectory
-from kubeplug.plugin.dra.checkpoint import Checkpoint
-from kubeplug.plugin.dra.claims import claim_text
+from kubeplug.plugin.dra.claims.allocation import claim_text
+from kubeplug.plugin.dra.claims.cdi import CdiDirectory
+from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
+from kubeplug.plugin.dra.claims.preparer import Preparer
+from kubeplug.plugin.dra.claims.records import Record
+from kubeplug.plugin.dra.claims.specs import Specs
 from kubeplug.plugin.dra.directories import dead_mount, require_writable
 from kubeplug.plugin.dra.events import report_events
-from kubeplug.plugin.dra.layout import Pool
-from kubeplug.plugin.dra.leadership import Leadership
+from kubeplug.plugin.dra.leader import Leadership
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.other_api import OtherApi
 from kubeplug.plugin.dra.own_node import kubelet_release
-from kubeplug.plugin.dra.preparer import Preparer
-from kubeplug.plugin.dra.publisher import Publisher
-from kubeplug.plugin.dra.records import Record
+from kubeplug.plugin.dra.pool import Catalog, build_catalog, with_vanished
+from kubeplug.plugin.dra.quirks import Repeats
 from kubeplug.plugin.dra.registration import Registration
-from kubeplug.plugin.dra.repeats import Repeats
 from kubeplug.plugin.dra.service import Service
-from kubeplug.plugin.dra.specs import Specs
-from kubeplug.plugin.inventory import Inventory
-from kubeplug.plugin.journal import fresh, name_some
+from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.slices.publisher import Publisher
+from kubeplug.plugin.inventory.changelog import fresh, name_some
+from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.plugin.snapshot import Snapshot
 from kubeplug.plugin.state import Phase, State
 from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest

@@ -14,7 +14,7 @@ from glob import escape
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin import tally
+from kubeplug.plugin import counters as tally
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.service import VERSIONS, Service
 from kubeplug.plugin.state import Phase, State

@@ -9,14 +9,14 @@ from typing import TypeVar
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import printable
-from kubeplug.plugin import tally
-from kubeplug.plugin.dra.claims import claim_text
+from kubeplug.plugin import counters as tally
+from kubeplug.plugin.dra.claims.allocation import claim_text
+from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.health import cut, report_health
-from kubeplug.plugin.dra.layout import Pool
 from kubeplug.plugin.dra.logs import DriverLog
-from kubeplug.plugin.dra.preparer import Preparer
+from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.plugin.dra.turns import Turns
-from kubeplug.plugin.journal import name_some
+from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods

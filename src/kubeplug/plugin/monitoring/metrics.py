@@ -9,9 +9,9 @@ from typing import Any
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kubeplug.daemon.reload import Reloader
 from kubeplug.model.device import Health
-from kubeplug.plugin import tally
-from kubeplug.plugin.reload import Reloader
+from kubeplug.plugin import counters as tally
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import Phase
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from kubeplug.plugin.inventory import Inventory
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.state import State
 
 

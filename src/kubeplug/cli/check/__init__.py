@@ -1,0 +1,5 @@
+"""`kubeplug check`."""
+
+from kubeplug.cli.check.command import check
+
+__all__ = ["check"]

@@ -1,0 +1,1 @@
+"""What a long-running process needs around the plugin: reloads, systemd, signals and logs."""

@@ -1,0 +1,188 @@
+"""What the scheduler and the claim controller do for the node's pods. It runs on while the kubelet is stopped."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, ApiError, NotFound, Object
+from kubeplug.errors import ConfigError, KubeplugError
+from kubeplug.model.grant import Claim
+from kubeplug.node.context import Context
+from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.scheduler import Scheduler, results_of
+from kubeplug.node.controlplane.slices import resource_of
+from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, PodClaim, PodSpec, Rejection
+from kubeplug.node.runtime.containers import PodRecord
+from kubeplug.system.latest import Latest
+from kubeplug.system.tasks import Spawn, background, first_of
+
+_TIME_TO_TIDY = 3.0
+
+
+class ControlPlane:
+    def __init__(self, context: Context, spawn: Spawn, pods: dict[str, PodRecord]) -> None:
+        self._context, self._cluster, self._spawn, self._pods = context, context.cluster, spawn, pods
+        self.scheduler = Scheduler(context.cluster, context.node_name)
+        self._made: dict[tuple[str, str], bool] = {}
+        """The claims that we created, and whether each came with a pod."""
+        self._freed = Latest(0)
+        self._one_pod_at_a_time = asyncio.Lock()
+
+    async def create_claim(self, name: str, requests: Sequence[Request], namespace: str = DEFAULT_NAMESPACE) -> Claim:
+        claim = await self.scheduler.create_claim(name, requests, namespace=namespace)
+        self._made[namespace, name] = False
+        self._context.timeline.touch()
+        return Claim(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
+
+    async def delete_claim(self, name: str, namespace: str = DEFAULT_NAMESPACE) -> None:
+        await self.scheduler.delete_claim(name, namespace=namespace)
+        self._made.pop((namespace, name), None)
+        self._freed.set(self._freed.value + 1)
+
+    def tend(self, pod: PodRecord, on_scheduled: Callable[[PodRecord], None]) -> None:
+        """Reserves the pod's claims, and once the kubelet has finished with it, frees them and forgets the pod."""
+        self._spawn(self._tend(pod, on_scheduled))
+
+    async def _tend(self, pod: PodRecord, on_scheduled: Callable[[PodRecord], None]) -> None:
+        while not pod.scheduled and not pod.finished.is_set():
+            seen = self._news()
+            try:
+                results = await self._reserve(pod.spec)
+            except KubeplugError as error:
+                self._report(pod, Rejection(str(error), "Unschedulable"))
+                await first_of(self._wait_for_news(seen), pod.finished.wait())
+            else:
+                pod.scheduled, pod.problem = True, None
+                pod.allocated = [
+                    (each["driver"], each["pool"], each["device"]) for each in results if not each.get("adminAccess")
+                ]
+                if not pod.terminating:
+                    pod.syncing = True
+                    on_scheduled(pod)
+        await pod.finished.wait()
+        while True:
+            try:
+                await self._free(pod.spec)
+                break
+            except ApiError as error:
+                self._report(pod, Rejection(str(error), "FailedFreeClaims"))
+                await asyncio.sleep(self._context.timers.pod_retry)
+        del self._pods[pod.spec.key]
+        self._freed.set(self._freed.value + 1)
+        self._context.timeline.note(f"pod/{pod.spec.key}", "deleted")
+
+    def _report(self, pod: PodRecord, problem: Rejection) -> None:
+        if pod.terminating and problem.reason == "Unschedulable":
+            return
+        repeated, pod.problem, pod.syncing = str(pod.problem) == str(problem), problem, False
+        if not repeated:
+            self._context.timeline.warn(f"pod/{pod.spec.key}", f"{problem.reason}: {problem}")
+        self._context.timeline.touch()
+
+    def _news(self) -> object:
+        return self._freed.value, self._context.slices.objects, len(self._made)
+
+    async def _wait_for_news(self, seen: object) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._context.timers.pod_retry):
+                await first_of(
+                    self._context.timeline.changes.until(lambda _: self._news() != seen),
+                    self._freed.until(lambda _: self._news() != seen),
+                )
+        return True
+
+    async def _reserve(self, pod: PodSpec) -> list[Object]:
+        """All of its claims, or none. Returns their results."""
+        results = []
+        async with self._one_pod_at_a_time:
+            try:
+                for claim in pod.claims:
+                    if claim.spec and (pod.namespace, claim.claim_name) not in self._made:
+                        await self.create_claim(claim.claim_name, self._requests(claim.spec), pod.namespace)
+                        self._made[pod.namespace, claim.claim_name] = True
+                    results += results_of(
+                        await self.scheduler.reserve(claim.claim_name, pod.name, pod.uid, namespace=pod.namespace)
+                    )
+            except KubeplugError:
+                with suppress(ApiError):
+                    for claim in pod.claims:
+                        await self._unreserve(pod, claim)
+                raise
+        return results
+
+    async def _free(self, pod: PodSpec) -> None:
+        async with self._one_pod_at_a_time:
+            others = [record.spec for record in self._pods.values() if record.spec is not pod]
+            wanted = {(other.namespace, claim.claim_name) for other in others for claim in other.claims}
+            for claim in pod.claims:
+                await self._unreserve(pod, claim)
+                if self._made.get(key := (pod.namespace, claim.claim_name)) and key not in wanted:
+                    await self.delete_claim(claim.claim_name, pod.namespace)
+
+    async def _unreserve(self, pod: PodSpec, claim: PodClaim) -> None:
+        with suppress(NotFound):
+            found = await self._cluster.get(RESOURCE_CLAIMS, claim.claim_name, namespace=pod.namespace)
+            if any(consumer["uid"] == pod.uid for consumer in found.get("status", {}).get("reservedFor", ())):
+                await self.scheduler.unreserve(claim.claim_name, pod.uid, namespace=pod.namespace)
+
+    def _requests(self, spec: ClaimSpec) -> list[Request]:
+        """With what their classes select, and with the last configuration that is meant for their driver."""
+        slices, requests = self._context.slices, []
+        for request in spec.requests:
+            if class_name := spec.classes.get(request.name):
+                if (selector := slices.class_selector(class_name)) is None:
+                    raise Unschedulable(
+                        f"no published device is of the class {class_name}; start its driver, or put the "
+                        f"DeviceClass in the manifest. The node has {', '.join(+slices.capacity) or 'no DRA devices'}"
+                    )
+                request = replace(request, resource=selector.resource, driver=request.driver or selector.driver)  # noqa: PLW2901
+            drivers = {request.driver} | {
+                each.driver for each in slices.devices if resource_of(each) == request.resource
+            }
+            names = {request.name, request.name.partition("/")[0]}
+            meant = [
+                config.parameters
+                for config in spec.config
+                if (drivers == {None} or config.driver in drivers)
+                and (not config.requests or names & {*config.requests})
+            ]
+            requests.append(replace(request, parameters=meant[-1]) if meant else request)
+        return requests
+
+    async def tidy(self, node: Object | None) -> None:
+        """An API server may outlive us, and the next node on it needs the devices."""
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_TIME_TO_TIDY):
+                for namespace, name in list(self._made):
+                    await self.delete_claim(name, namespace)
+                if node:
+                    await self._cluster.delete(NODES, self._context.node_name)
+
+
+@asynccontextmanager
+async def run_control_plane(context: Context, pods: dict[str, PodRecord]) -> AsyncIterator[ControlPlane]:
+    created = await _register_node(context)
+    plane = None
+    try:
+        async with background(context.slices.follow()) as spawn:
+            yield (plane := ControlPlane(context, spawn, pods))
+    finally:
+        if plane:
+            await plane.tidy(created)
+
+
+async def _register_node(context: Context) -> Object | None:
+    """Returns the Node if it is new. Drivers need it as their slices' owner, and read the kubelet's version there."""
+    status = {"nodeInfo": {"kubeletVersion": f"v{context.release.version}.0"}}
+    try:
+        node = await context.cluster.get(NODES, context.node_name)
+    except NotFound:
+        body = {"metadata": {"name": context.node_name}, "spec": {"unschedulable": True}, "status": status}
+        return await context.cluster.create(NODES, body)
+    if node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion"):
+        raise ConfigError(
+            f"the Node {context.node_name} has a real kubelet, whose slices we would wipe; use another node name"
+        )
+    await context.cluster.update_status(NODES, node | {"status": status})
+    return None

@@ -1,0 +1,93 @@
+"""The devices that DRA drivers publish for the node, as a scheduler sees them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import aclosing
+from typing import NoReturn
+
+from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster, Expired, Object, slices_of
+from kubeplug.model.dra_names import RESOURCE_ATTRIBUTE, device_class_name, resource_attribute
+from kubeplug.node.controlplane.allocation import PublishedDevice, Request, published_devices
+from kubeplug.node.timeline import Timeline
+from kubeplug.system.backoff import Backoff
+
+
+class Slices:
+    def __init__(self, cluster: Cluster, node: str, timeline: Timeline) -> None:
+        self._cluster, self._fields, self._timeline = cluster, slices_of(node), timeline
+        self._one_at_a_time = asyncio.Lock()
+        self.objects: Sequence[Object] = []
+        self.devices: Sequence[PublishedDevice] = []
+        """Those of complete pools."""
+        self.capacity: Counter[str] = Counter()
+        """By `resource_of`. A name stays, with 0, when its slices are gone."""
+        self.allocatable: Counter[str] = Counter()
+
+    async def refresh(self) -> str:
+        async with self._one_at_a_time:
+            listing = await self._cluster.list(RESOURCE_SLICES, fields=self._fields)
+            if listing.items != self.objects:
+                self._show(listing.items)
+            return listing.version
+
+    async def follow(self) -> NoReturn:
+        """Lists after each change, so that a late event can never undo a `refresh`."""
+        backoff, problem = Backoff(0.05, 2.0), ""
+        while True:
+            try:
+                version = await self.refresh()
+                async with aclosing(self._cluster.watch(RESOURCE_SLICES, version, fields=self._fields)) as changes:
+                    async for _ in changes:
+                        backoff.reset()
+                        await self.refresh()
+                        problem = ""
+            except Expired:
+                pass
+            except ApiError as error:
+                if problem != (problem := str(error)):
+                    self._timeline.warn("scheduler", problem)
+            await asyncio.sleep(backoff.next())
+
+    @property
+    def complete(self) -> bool:
+        """False while a driver is in the middle of writing a pool."""
+        pools = Counter((each["spec"]["driver"], *sorted(each["spec"]["pool"].items())) for each in self.objects)
+        return all(dict(pool[1:])["resourceSliceCount"] == count for pool, count in pools.items())
+
+    def free(self, resource: str, taken: Collection[tuple[str, str, str]]) -> int:
+        return sum(
+            resource_of(each) == resource and not is_tainted(each) and each.key not in taken for each in self.devices
+        )
+
+    def selector(self, resource: str) -> Request | None:
+        """For an extended resource's name. Without our attribute, `example.com/gpu` means `gpu.example.com`."""
+        if resource_attribute(resource) in self.capacity:
+            return Request(resource=resource)
+        return Request(driver=driver) if (driver := device_class_name(resource)) in self.capacity else None
+
+    def class_selector(self, name: str) -> Request | None:
+        """For the name of a class that `kubeplug classes` would make, or that is named after its driver."""
+        if resource := next((each for each in self.capacity if "/" in each and device_class_name(each) == name), None):
+            return Request(resource=resource)
+        return Request(driver=name) if any(device.driver == name for device in self.devices) else None
+
+    def _show(self, slices: Sequence[Object]) -> None:
+        before = self.capacity, self.allocatable
+        self.objects, self.devices = slices, published_devices(slices)
+        self.capacity = Counter(dict.fromkeys(self.capacity, 0))
+        self.capacity.update(map(resource_of, self.devices))
+        self.allocatable = Counter(resource_of(device) for device in self.devices if not is_tainted(device))
+        for name, count in self.capacity.items():
+            if (count, self.allocatable[name]) != (before[0][name], before[1][name]):
+                self._timeline.note(name, f"{count} published, {self.allocatable[name]} without taints")
+        self._timeline.touch()
+
+
+def resource_of(device: PublishedDevice) -> str:
+    """The attribute that kubeplug's drivers set, or else the driver's name."""
+    return str(device.attribute(RESOURCE_ATTRIBUTE) or device.driver)
+
+
+def is_tainted(device: PublishedDevice) -> bool:
+    return any(taint["effect"] != "None" for taint in device.body.get("taints", ()))

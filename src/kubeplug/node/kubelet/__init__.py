@@ -1,0 +1,1 @@
+"""The kubelet: its device, plugin and DRA managers, its pod workers, and PodResources."""

@@ -1,0 +1,131 @@
+"""Gives devices to containers."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from kubeplug.model.edits import Edits
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation
+from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
+from kubeplug.node.kubelet.devicemanager.merging import merge_responses
+from kubeplug.node.kubelet.devicemanager.picking import Pick, plan_pick
+from kubeplug.node.kubelet.devicemanager.topology import MOST_NUMA_NODES, Nodes, Policy, choose_nodes, hints_for
+from kubeplug.node.pods import ContainerSpec, PodSpec, Rejection, Role
+from kubeplug.wire import methods
+from kubeplug.wire.proto import deviceplugin_pb2 as pb
+from kubeplug.wire.rpc import RpcError
+
+_Pools = defaultdict[str, list[str]]
+"""By resource, the devices of a pod's finished init containers."""
+
+
+class Allocator:
+    def __init__(self, context: Context, manager: DeviceManager) -> None:
+        self._context, self._manager, self._ledger = context, manager, manager.ledger
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def admit(self, pod: PodSpec, running: Collection[str]) -> None:
+        """`running` names the containers that ran when the kubelet started. Raises `Rejection`."""
+        pools: _Pools = defaultdict(list)
+        for container in pod.containers:
+            await self._allocate(pod, container, pools, running=container.name in running)
+
+    def is_held_up(self, pod: PodSpec) -> bool:
+        """Whether a plugin that it needs has yet to answer for another pod."""
+        return any(self._locks[name].locked() for container in pod.containers for name, _ in self._limits(container))
+
+    async def start(self, pod: PodSpec, container: ContainerSpec) -> Edits:
+        """What the kubelet does on every creation of a container. `Allocate` is not called again."""
+        wanted = [resource for resource, count in self._limits(container) if count]
+        try:
+            if any(resource not in self._ledger.held(pod.uid, container.name) for resource in wanted):
+                await self._allocate(pod, container, defaultdict(list), running=False)
+            held = self._ledger.held(pod.uid, container.name)
+            for resource in wanted:
+                await self._pre_start(held[resource])
+        except (RpcError, Rejection) as error:
+            raise Rejection(f"{container.name}: {error}", "CreateContainerConfigError") from error
+        edits, warnings = merge_responses([held[resource].response for resource in sorted(held)])
+        for warning in warnings:
+            self._context.timeline.warn(f"pod/{pod.key}", f"{container.name}: {warning}")
+        return edits
+
+    def _limits(self, container: ContainerSpec) -> list[tuple[str, int]]:
+        return [(name, count) for name, count in sorted(container.limits.items()) if self._ledger.manages(name)]
+
+    async def _allocate(self, pod: PodSpec, container: ContainerSpec, pools: _Pools, *, running: bool) -> None:
+        hinted = None if running else self._align(pod, container, pools)
+        for resource, count in self._limits(container):
+            async with self._locks[resource]:
+                stored = self._ledger.held(pod.uid, container.name).get(resource)
+                try:
+                    if self._needs_devices(resource, count, stored, running=running):
+                        await self._grant(pod, container, resource, self._plan(resource, count, pools, hinted))
+                except (RpcError, Rejection) as error:
+                    raise Rejection(f"cannot give {resource} to {container.name}: {error}") from error
+            if allocation := self._ledger.held(pod.uid, container.name).get(resource):
+                taken = dict.fromkeys(allocation.ids)
+                others = [name for name in pools[resource] if name not in taken]
+                pools[resource] = [*taken, *others] if container.role == Role.INIT else others
+
+    def _needs_devices(self, resource: str, count: int, stored: Allocation | None, *, running: bool) -> bool:
+        if stored and len(stored.ids) != count:
+            raise Rejection(f"it asks for {count}, and the checkpoint says that it holds {len(stored.ids)}")
+        if running:
+            return False
+        if (stock := self._ledger.stocks.get(resource)) is None:
+            raise Rejection("its plugin has been gone for longer than the grace period")
+        if not stock.healthy:
+            raise Rejection("no device is healthy, or the plugin is not connected")
+        if stored and (lost := [name for name in stored.ids if name not in stock.healthy]):
+            raise Rejection(f"what it held is not listed as healthy now: {', '.join(lost)}")
+        return count > 0 and stored is None
+
+    def _plan(self, resource: str, count: int, pools: _Pools, hinted: Nodes | None) -> Pick:
+        free = self._ledger.free(resource)
+        if len(free) < (needed := count - len(pools[resource])):
+            raise Rejection(f"too few devices: {needed:,} needed, {len(free):,} free")
+        return plan_pick(count, pools[resource], free, self._ledger.stocks[resource].numa_nodes, hinted)
+
+    async def _grant(self, pod: PodSpec, container: ContainerSpec, resource: str, pick: Pick) -> None:
+        stock = self._ledger.stocks[resource]
+        ids = pick.complete(await self._ask_preference(resource, pick))
+        request = pb.IdsByContainer(containers=[pb.DeviceIds(ids=ids)])
+        reply = await self._manager.usable_endpoint(resource).call(methods.ALLOCATE, request)
+        if not reply.containers:
+            raise Rejection("the answer to Allocate has no container in it")
+        self._ledger.add(Allocation(pod.uid, container.name, resource, stock.by_numa_node(ids), reply.containers[0]))
+        self._manager.store.changed()
+
+    async def _ask_preference(self, resource: str, pick: Pick) -> Sequence[str]:
+        endpoint = self._manager.usable_endpoint(resource)
+        if not (pick.candidates and endpoint.options.get_preferred_allocation_available):
+            return ()
+        question = pb.PreferenceRequest.Container(
+            available_ids=[*pick.settled, *pick.candidates], must_include_ids=pick.settled, size=pick.size
+        )
+        reply = await endpoint.call(methods.GET_PREFERRED_ALLOCATION, pb.PreferenceRequest(containers=[question]))
+        return list(reply.containers[0].ids) if reply.containers else ()
+
+    async def _pre_start(self, allocation: Allocation) -> None:
+        if allocation.resource not in self._manager.serving:
+            raise Rejection(f"no plugin serves {allocation.resource}")
+        if (known := self._manager.serving[allocation.resource]) and known.options.pre_start_required:
+            endpoint, timeout = self._manager.usable_endpoint(allocation.resource), self._context.timers.pre_start
+            await endpoint.call(methods.PRE_START_CONTAINER, pb.DeviceIds(ids=allocation.ids), timeout)
+
+    def _align(self, pod: PodSpec, container: ContainerSpec, pools: _Pools) -> Nodes | None:
+        if self._context.topology_policy is Policy.NONE:
+            return None
+        stocks = self._ledger.stocks
+        # There is no hardware to ask, so the machine has the NUMA nodes that its devices name.
+        named = {node for stock in stocks.values() for nodes in stock.numa_nodes.values() for node in nodes}
+        machine = frozenset(sorted(named)[:MOST_NUMA_NODES])
+        hints = []
+        for resource, count in self._limits(container):
+            if resource in stocks and (numa_nodes := stocks[resource].numa_nodes):
+                stored = self._ledger.held(pod.uid, container.name).get(resource)
+                free, reusable = (stored.ids, []) if stored else (self._ledger.free(resource), pools[resource])
+                hints.append(hints_for(machine, numa_nodes, free, reusable, count))
+        return choose_nodes(self._context.topology_policy, machine, hints)

@@ -1,0 +1,110 @@
+"""Which devices there are, and who holds them. It outlives every connection, and does no I/O."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from kubeplug.model.device import Health
+from kubeplug.node.kubelet.devicemanager.checkpoint import NO_NUMA_NODE, Allocation, Checkpoint
+from kubeplug.wire.proto import deviceplugin_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Stock:
+    """One resource's devices. An ID that is listed as both healthy and not is counted twice."""
+
+    healthy: Mapping[str, None] = field(default_factory=dict)
+    """A set that keeps the plugin's order."""
+    unhealthy: frozenset[str] = frozenset()
+    listed_health: Mapping[str, str] = field(default_factory=dict)
+    """The plugin's last word, which a disconnect does not change."""
+    numa_nodes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    @classmethod
+    def listed(cls, devices: Iterable[pb.Device]) -> "Stock":
+        rows = [(device.id, device.health, device) for device in devices]
+        return cls(
+            healthy={name: None for name, health, _ in rows if health == Health.HEALTHY},
+            unhealthy=frozenset(name for name, health, _ in rows if health != Health.HEALTHY),
+            listed_health={name: health for name, health, _ in rows},
+            numa_nodes={
+                name: [node.id for node in device.topology.nodes]
+                for name, _, device in rows
+                if device.HasField("topology") and device.topology.nodes
+            },
+        )
+
+    @property
+    def capacity(self) -> int:
+        return len(self.healthy) + len(self.unhealthy)
+
+    def written_off(self) -> "Stock":
+        return replace(self, healthy={}, unhealthy=self.unhealthy.union(self.healthy))
+
+    def by_numa_node(self, ids: Iterable[str]) -> dict[int, list[str]]:
+        groups = defaultdict(list)
+        for name in ids:
+            for node in self.numa_nodes.get(name, [NO_NUMA_NODE]):
+                groups[node].append(name)
+        return dict(groups)
+
+
+class Ledger:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # The stored IDs are not trusted: a resource has no devices until its plugin is back.
+        self.stocks = {resource: Stock() for resource in checkpoint.healthy}
+        self._expired: dict[str, Stock] = {}
+        self._by_pod: dict[str, dict[str, dict[str, Allocation]]] = {}
+        self._in_use: dict[str, Counter[str]] = {}
+        for allocation in checkpoint.allocations:
+            self.add(allocation)
+
+    def checkpoint(self) -> Checkpoint:
+        allocations = [allocation for uid in self._by_pod for allocation in self._of_pod(uid)]
+        return Checkpoint(allocations, {resource: list(stock.healthy) for resource, stock in self.stocks.items()})
+
+    def manages(self, resource: str) -> bool:
+        return resource in self.stocks or resource in self._in_use
+
+    def expire(self, resource: str) -> None:
+        if resource in self.stocks:
+            self._expired[resource] = self.stocks.pop(resource)
+
+    def free(self, resource: str) -> list[str]:
+        in_use = self._in_use.get(resource, ())
+        return [name for name in self.stocks.get(resource, Stock()).healthy if name not in in_use]
+
+    def free_count(self, resource: str) -> int:
+        healthy = self.stocks.get(resource, Stock()).healthy
+        return len(healthy) - sum(name in healthy for name in self._in_use.get(resource, ()))
+
+    def health_in_pod(self, resource: str, name: str) -> Health:
+        """As in the kubelet, a device that is missing from the last list counts as healthy."""
+        stock = self.stocks.get(resource) or self._expired.get(resource) or Stock()
+        return Health.HEALTHY if stock.listed_health.get(name, Health.HEALTHY) == Health.HEALTHY else Health.UNHEALTHY
+
+    def held(self, pod_uid: str, container: str) -> Mapping[str, Allocation]:
+        return self._by_pod.get(pod_uid, {}).get(container, {})
+
+    def add(self, allocation: Allocation) -> None:
+        held = self._by_pod.setdefault(allocation.pod_uid, {}).setdefault(allocation.container, {})
+        if held.setdefault(allocation.resource, allocation) is allocation:
+            self._in_use.setdefault(allocation.resource, Counter()).update(allocation.ids)
+
+    def release(self, pod_uid: str) -> None:
+        for allocation in self._of_pod(pod_uid):
+            in_use = self._in_use.get(allocation.resource, Counter())
+            for name in allocation.ids:
+                in_use[name] -= 1
+                if not in_use[name]:
+                    del in_use[name]
+            if not in_use:
+                self._in_use.pop(allocation.resource, None)
+        self._by_pod.pop(pod_uid, None)
+
+    def release_all_but(self, pod_uids: Iterable[str]) -> None:
+        for uid in self._by_pod.keys() - set(pod_uids):
+            self.release(uid)
+
+    def _of_pod(self, uid: str) -> list[Allocation]:
+        return [allocation for held in self._by_pod.get(uid, {}).values() for allocation in held.values()]

@@ -1,0 +1,142 @@
+"""The registered DRA drivers: the plugin manager's handler for the type `DRAPlugin`."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from kubeplug.errors import KubeplugError
+from kubeplug.model.device import Health
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
+from kubeplug.node.kubelet.dramanager.health import HealthCache
+from kubeplug.node.kubelet.dramanager.wiping import Wiper
+from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.system.tasks import Spawn
+
+_NAMED_CHANGES = 4
+
+
+class Drivers:
+    def __init__(self, context: Context, spawn: Spawn, history: deque[DraEndpoint]) -> None:
+        self._context, self._release, self._spawn, self._history = context, context.release, spawn, history
+        self._running: dict[DraEndpoint, tuple[PluginInfo, asyncio.Task[None]]] = {}
+        self._health = HealthCache(context.release, context.timers.health_lease)
+        self._lease_timers: dict[str, asyncio.TimerHandle] = {}
+        self._stopped_at: float | None = None
+        self.wiper = Wiper(context, spawn)
+        self.on_registration: Callable[[], None] = lambda: None
+
+    def close(self) -> None:
+        self._stopped_at = time.monotonic()
+        for timer in self._lease_timers.values():
+            timer.cancel()
+        for endpoint in self._running:
+            endpoint.ended = "the kubelet has stopped"
+
+    def endpoints(self, driver: str | None = None) -> list[DraEndpoint]:
+        """Oldest first."""
+        return [endpoint for endpoint in self._running if driver in (None, endpoint.driver)]
+
+    def endpoint(self, driver: str) -> DraEndpoint:
+        """The one that gets the driver's calls: the newest that is connected, or else the newest."""
+        if not (endpoints := self.endpoints(driver)):
+            raise KubeplugError(f"the driver {driver} is not registered")
+        return next((endpoint for endpoint in reversed(endpoints) if endpoint.connected), endpoints[-1])
+
+    def health(self, driver: str, pool: str, device: str) -> tuple[Health, str]:
+        return self._health.read(driver, pool, device, self._stopped_at or time.monotonic())
+
+    def unhealthy(self, driver: str) -> list[str]:
+        return [key[1] for key in self._health.devices(driver) if self.health(driver, *key)[0] is Health.UNHEALTHY]
+
+    def validate(self, plugin: PluginInfo) -> None:
+        self._service(plugin)
+
+    async def register(self, plugin: PluginInfo) -> None:
+        """As in the kubelet, it succeeds whether or not the endpoint can be reached."""
+        for other in self.endpoints(plugin.name):
+            if not self._release.keeps_several_endpoints:
+                self._end(other, "another instance has taken its place")
+            elif other.path == plugin.endpoint:
+                raise KubeplugError(f"{plugin.name} has already registered the endpoint {plugin.endpoint}")
+        endpoint = DraEndpoint(self._context, plugin, self._service(plugin), self._health_service(plugin))
+        task = self._spawn(endpoint.run(partial(self._review, plugin.name), partial(self._hear, plugin.name)))
+        self._running[endpoint] = plugin, task
+        self._history.append(endpoint)
+        task.add_done_callback(lambda _: endpoint.tried.set())
+        await endpoint.tried.wait()
+        if not endpoint.connected:
+            self._context.timeline.warn(plugin.name, endpoint.problem)
+        self.on_registration()
+
+    def deregister(self, plugin: PluginInfo) -> None:
+        for endpoint in self.endpoints(plugin.name):
+            if self._running[endpoint][0] is plugin or not self._release.keeps_several_endpoints:
+                self._end(endpoint, "its registration socket is gone")
+        self._review(plugin.name)
+
+    def _end(self, endpoint: DraEndpoint, why: str) -> None:
+        endpoint.ended = why
+        self._running.pop(endpoint)[1].cancel()
+        if endpoint.connected:  # Otherwise its stream has already ended.
+            self._hear(endpoint.driver, None)
+
+    def _service(self, plugin: PluginInfo) -> str:
+        """The driver's order decides."""
+        known = self._release.dra_services
+        if service := next((version for version in plugin.versions if version in known), None):
+            return service
+        raise KubeplugError(
+            f"{plugin.name} supports {', '.join(plugin.versions) or 'no version'}; "
+            f"as kubelet {self._release.version}, this node needs {' or '.join(known)}"
+        )
+
+    def _health_service(self, plugin: PluginInfo) -> str | None:
+        """The kubelet's order decides."""
+        unasked = self._release.watches_health_unasked
+        return next((name for name in self._release.health_services if unasked or name in plugin.versions), None)
+
+    def _review(self, driver: str) -> None:
+        if any(each.connected or not self._release.wipes_when_disconnected for each in self.endpoints(driver)):
+            self.wiper.cancel(driver)
+        else:
+            self.wiper.schedule(driver)
+        self._context.timeline.touch()
+
+    def _hear(self, driver: str, report: HealthReport | None) -> None:
+        """The end of any one stream clears all of the driver's entries."""
+        if report is None:
+            self._health.forget(driver)
+        else:
+            known = set(self._health.devices(driver))
+            changes = [
+                (key, *self.health(driver, *key)) for key in self._health.update(driver, report.message, report.time)
+            ]
+            news = [
+                f"{key[1]} is {health}" + (f" ({message})" if message else "")
+                for key, health, message in changes
+                if key in known or health is not Health.HEALTHY
+            ]
+            if news:
+                sick = any(health is not Health.HEALTHY for _, health, _ in changes)
+                self._context.timeline.note(driver, _first_few(news), warning=sick)
+        self._watch_leases(driver, report.time if report else time.monotonic())
+        self._context.timeline.touch()
+
+    def _watch_leases(self, driver: str, since: float) -> None:
+        """Makes an event of a driver's silence, which nothing else would show."""
+        if timer := self._lease_timers.pop(driver, None):
+            timer.cancel()
+        now = time.monotonic()
+        if lapsed := self._health.lapsed(driver, since, now):
+            self._context.timeline.warn(driver, f"no health report in time, so Unknown: {_first_few(lapsed)}")
+        if (end := self._health.next_end(driver, now)) is not None:
+            loop = asyncio.get_running_loop()
+            self._lease_timers[driver] = loop.call_later(end - now, self._watch_leases, driver, now)
+
+
+def _first_few(items: list[str]) -> str:
+    more = f", and {len(items) - _NAMED_CHANGES} more" if len(items) > _NAMED_CHANGES else ""
+    return ", ".join(items[:_NAMED_CHANGES]) + more

@@ -1,0 +1,60 @@
+"""One run of the kubelet. All that it leaves to the next is in files, and in the pods' records."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
+from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
+from kubeplug.node.kubelet.dramanager.claims import Claims
+from kubeplug.node.kubelet.dramanager.drivers import Drivers
+from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
+from kubeplug.node.kubelet.pluginmanager.manager import PluginManager
+from kubeplug.node.kubelet.podresources import PodResources
+from kubeplug.node.kubelet.podworkers import PodWorkers
+from kubeplug.node.runtime.containers import PodRecord
+from kubeplug.system.tasks import background
+from kubeplug.wire.dra_methods import PLUGIN_TYPE
+from kubeplug.wire.server import serve
+
+
+@dataclass(frozen=True)
+class Kubelet:
+    devices: DeviceManager
+    drivers: Drivers
+    claims: Claims
+    plugins: PluginManager
+    workers: PodWorkers
+
+
+@asynccontextmanager
+async def run_kubelet(
+    context: Context,
+    pods: Mapping[str, PodRecord],
+    registrations: deque[Endpoint],
+    dra_registrations: deque[DraEndpoint],
+) -> AsyncIterator[Kubelet]:
+    layout = context.layout
+    layout.check_unused()
+    layout.create()
+    async with AsyncExitStack() as after_tasks, background() as spawn:
+        devices = DeviceManager(context, spawn, registrations)
+        after_tasks.callback(devices.close)
+        drivers = Drivers(context, spawn, dra_registrations)
+        after_tasks.callback(drivers.close)
+        claims = Claims(context, drivers)
+        plugins = PluginManager(context, spawn, {"DevicePlugin": devices, PLUGIN_TYPE: drivers})
+        workers = PodWorkers(context, spawn, devices, claims, pods)
+        drivers.on_registration = workers.prompt
+        layout.wipe(regular_files=context.release.wipes_regular_files)
+        # The sockets close before the streams do, so no plugin registers again with a kubelet that is ending.
+        async with (
+            serve(layout.pod_resources_socket, PodResources(context, devices.ledger, claims, pods).routes()),
+            serve(layout.kubelet_socket, devices.routes(), keep_file=True),
+        ):
+            context.timeline.note("kubelet", f"started, behaving as {context.release.version}")
+            spawn(plugins.run())
+            spawn(drivers.wiper.wipe(None, 0))
+            yield Kubelet(devices, drivers, claims, plugins, workers)

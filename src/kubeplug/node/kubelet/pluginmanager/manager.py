@@ -1,0 +1,124 @@
+"""Makes the registered plugins match the sockets that there are."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote
+from uuid import UUID
+
+from kubeplug.errors import KubeplugError
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.pluginmanager.handler import PluginHandler, PluginInfo
+from kubeplug.node.kubelet.pluginmanager.watcher import Desired, watch_sockets
+from kubeplug.node.timeline import Call, excerpt
+from kubeplug.system.tasks import Spawn
+from kubeplug.wire import methods
+from kubeplug.wire.client import Connection, dial
+from kubeplug.wire.proto import registration_pb2 as pb
+from kubeplug.wire.rpc import RpcError
+
+
+@dataclass(frozen=True)
+class Registered:
+    token: UUID
+    plugin: PluginInfo
+
+
+class PluginManager:
+    def __init__(self, context: Context, spawn: Spawn, handlers: Mapping[str, PluginHandler]) -> None:
+        self._context, self._timeline, self._spawn, self._handlers = context, context.timeline, spawn, handlers
+        self.desired: Desired = {}
+        self.actual: dict[Path, Registered] = {}
+        self.problems: dict[Path, str] = {}
+        """Why the last attempt on a socket failed."""
+        self.busy: set[Path] = set()
+        """Sockets with an operation or a backoff under way."""
+        self._backoff: dict[Path, float] = {}
+
+    async def run(self) -> NoReturn:
+        await watch_sockets(self._context.layout.plugins_registry, self._reconcile)
+
+    def _reconcile(self, desired: Desired) -> None:
+        self.desired = desired
+        self.problems = {path: problem for path, problem in self.problems.items() if path in desired}
+        for path in sorted((desired.keys() | self.actual.keys()) - self.busy):
+            if not self._in_step(path):
+                self.busy.add(path)
+                self._spawn(self._tend(path))
+        self._timeline.touch()
+
+    def _in_step(self, path: Path) -> bool:
+        return self.desired.get(path) == (self.actual[path].token if path in self.actual else None)
+
+    async def _tend(self, path: Path) -> None:
+        """The only task for this path, so its operations never overlap."""
+        timers = self._context.timers
+        while not self._in_step(path):
+            if path in self.actual:
+                self._unregister(path)
+                continue
+            try:
+                await self._register(path, self.desired[path])
+            except KubeplugError as error:
+                self.problems[path] = str(error)
+                self._timeline.warn(self._subject(path), f"registration failed: {error}")
+                # As in the kubelet, only a success resets this, and a new socket at the path does not.
+                delay = self._backoff.get(path, timers.first_backoff)
+                self._backoff[path] = min(delay * 2, timers.longest_backoff)
+                await asyncio.sleep(delay)
+            else:
+                self._backoff.pop(path, None)
+                self.problems.pop(path, None)
+        self.busy.remove(path)
+        if path not in self.desired:
+            self.problems.pop(path, None)
+        self._timeline.touch()
+
+    def _unregister(self, path: Path) -> None:
+        plugin = self.actual.pop(path).plugin
+        self._handlers[plugin.type].deregister(plugin)
+        self._timeline.note(self._subject(path), f"unregistered the {plugin.type} {plugin.name}")
+
+    async def _register(self, path: Path, token: UUID) -> None:
+        timers, undoes = self._context.timers, self._context.release.retries_incomplete_registration
+        async with dial(path, wait=timers.dial, authority=quote(bytes(path), safe="")) as connection:
+            with self._timeline.record(methods.GET_INFO.name, self._subject(path), pb.Empty()) as get_info:
+                get_info.reply = await connection.call(methods.GET_INFO, get_info.request, timers.get_info)
+            try:
+                plugin = self._validated(path, get_info)
+                self.actual[path] = Registered(token, plugin)
+                await self._handlers[plugin.type].register(plugin)
+            except KubeplugError as error:
+                if undoes:
+                    self.actual.pop(path, None)
+                with suppress(RpcError):
+                    await self._notify(connection, path, pb.RegistrationStatus(error=excerpt(error)))
+                raise
+            try:
+                await self._notify(connection, path, pb.RegistrationStatus(plugin_registered=True))
+            except RpcError:
+                if undoes:
+                    self._unregister(path)
+                raise
+        self._timeline.note(self._subject(path), f"registered the {plugin.type} {plugin.name}")
+
+    def _validated(self, path: Path, get_info: Call) -> PluginInfo:
+        info: pb.PluginInfo = get_info.reply
+        if info.type not in self._handlers:
+            raise KubeplugError(f"no handler for the plugin type {info.type!r}; use {' or '.join(self._handlers)}")
+        endpoint = self._context.layout.plugin_endpoint(info.endpoint) if info.endpoint else path
+        plugin = PluginInfo(
+            type=info.type, name=info.name, endpoint=endpoint, versions=list(info.supported_versions), get_info=get_info
+        )
+        self._handlers[info.type].validate(plugin)
+        return plugin
+
+    async def _notify(self, connection: Connection, path: Path, status: pb.RegistrationStatus) -> None:
+        method, timeout = methods.NOTIFY_REGISTRATION_STATUS, self._context.timers.notify
+        await self._timeline.call(connection, self._subject(path), method, status, timeout)
+
+    def _subject(self, path: Path) -> str:
+        return str(path.relative_to(self._context.layout.root))

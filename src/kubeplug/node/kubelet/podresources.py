@@ -1,0 +1,113 @@
+"""The PodResources API, v1."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.devicemanager.checkpoint import NO_NUMA_NODE
+from kubeplug.node.kubelet.devicemanager.ledger import Ledger
+from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState
+from kubeplug.node.kubelet.dramanager.claims import Claims
+from kubeplug.node.pods import Role, pod_key
+from kubeplug.node.runtime.containers import PodRecord
+from kubeplug.wire import methods
+from kubeplug.wire.proto import podresources_pb2 as pb
+from kubeplug.wire.rpc import Reply, Request, RpcError, Status, Unary
+from kubeplug.wire.server import Route, unary
+
+_CALLS_A_SECOND = 100
+_BURST = 10.0
+
+
+class PodResources:
+    def __init__(self, context: Context, ledger: Ledger, claims: Claims, pods: Mapping[str, PodRecord]) -> None:
+        self._context, self._ledger, self._claims, self._pods = context, ledger, claims, pods
+        self._tokens, self._counted_at = _BURST, time.monotonic()
+
+    def routes(self) -> list[Route]:
+        return [
+            self._route(methods.LIST_POD_RESOURCES, self._list),
+            self._route(methods.GET_POD_RESOURCES, self._get),
+            self._route(methods.GET_ALLOCATABLE_RESOURCES, self._allocatable),
+        ]
+
+    def _list(self, _: pb.Empty) -> pb.ListResponse:
+        everything = self._context.release.lists_failed_pods
+        return pb.ListResponse(
+            pods=[
+                self._describe(pod) for pod in self._pods.values() if pod.scheduled and (everything or not pod.failed)
+            ]
+        )
+
+    def _get(self, request: pb.GetRequest) -> pb.GetResponse:
+        if not self._context.release.serves_pod_resources_get:
+            raise RpcError(Status.UNKNOWN, "Get is behind a feature gate that is off in this release")
+        if (pod := self._pods.get(pod_key(request.pod_name, request.pod_namespace))) is None or not pod.scheduled:
+            raise RpcError(Status.UNKNOWN, f"there is no pod {request.pod_namespace}/{request.pod_name}")
+        return pb.GetResponse(pod=self._describe(pod))
+
+    def _allocatable(self, _: pb.Empty) -> pb.AllocatableResponse:
+        return pb.AllocatableResponse(
+            devices=[
+                device
+                for resource, stock in self._ledger.stocks.items()
+                for device in _devices(resource, stock.by_numa_node(stock.healthy))
+            ]
+        )
+
+    def _describe(self, pod: PodRecord) -> pb.Pod:
+        containers = [
+            pb.Container(
+                name=container.name,
+                devices=[
+                    device
+                    for resource, allocation in self._ledger.held(pod.spec.uid, container.name).items()
+                    for device in _devices(resource, allocation.by_numa_node)
+                ],
+                dynamic_resources=map(_claim, self._claims.used_by(pod.spec, container) or ())
+                if self._context.release.lists_claims
+                else (),
+            )
+            for container in pod.spec.containers
+            if container.role != Role.INIT
+        ]
+        return pb.Pod(name=pod.spec.name, namespace=pod.spec.namespace, containers=containers)
+
+    def _route(self, method: Unary[Request, Reply], answer: Callable[[Request], Reply]) -> Route:
+        async def answer_within_limit(request: Request) -> Reply:
+            with self._context.timeline.record(method.name, "pod-resources", request):
+                self._spend_token()
+                return answer(request)
+
+        return unary(method, answer_within_limit)
+
+    def _spend_token(self) -> None:
+        now = time.monotonic()
+        self._tokens = min(_BURST, self._tokens + (now - self._counted_at) * _CALLS_A_SECOND)
+        self._counted_at = now
+        if self._tokens < 1:
+            raise RpcError(Status.RESOURCE_EXHAUSTED, f"more than {_CALLS_A_SECOND} calls a second")
+        self._tokens -= 1
+
+
+def _claim(claim: ClaimState) -> pb.Claim:
+    described = pb.Claim(claim_name=claim.ClaimName, claim_namespace=claim.Namespace)
+    for driver, state in claim.DriverState.items():
+        so_far: list[pb.CdiDevice] = []  # As in the kubelet, a device also gets the names of those before it.
+        for device in state.Devices or ():
+            so_far += [pb.CdiDevice(name=name) for name in device.CDIDeviceIDs or ()]
+            described.claim_resources.add(
+                cdi_devices=so_far,
+                driver_name=driver,
+                pool_name=device.PoolName,
+                device_name=device.DeviceName,
+                share_id=device.ShareID,
+            )
+    return described
+
+
+def _devices(resource: str, by_numa_node: Mapping[int, Sequence[str]]) -> Iterator[pb.Devices]:
+    for node, ids in by_numa_node.items():
+        topology = None if node == NO_NUMA_NODE else pb.Topology(nodes=[pb.NumaNode(id=node)])
+        for name in ids:
+            yield pb.Devices(resource_name=resource, device_ids=[name], topology=topology)

@@ -1,0 +1,113 @@
+"""Turns each way of giving a pod or a request from Python into a checked spec."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import msgspec
+
+from kubeplug.config.document import Node
+from kubeplug.errors import ConfigError
+from kubeplug.model.grant import Claim
+from kubeplug.model.quantity import parse_quantity
+from kubeplug.node.controlplane.allocation import Request
+from kubeplug.node.controlplane.shorthand import UNNAMED
+from kubeplug.node.manifests.pod import read_manifest, read_manifests
+from kubeplug.node.manifests.sections import LABEL, Section, checked_name, checked_object_name, tree
+from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
+
+PodLike = PodSpec | Mapping[str, Any] | str | Request | Claim | Sequence[Request | Claim] | Sequence[Mapping[str, Any]]
+"""A spec, a manifest, counts by resource, or the name of a resource of which one is wanted.
+
+For DRA also requests, which make a new claim; existing claims; or the manifests of a Pod and its claims.
+"""
+
+
+def pod_spec(pod: PodLike, name: str | None = None) -> PodSpec:
+    if isinstance(pod, str):
+        pod = {pod: 1}
+    if isinstance(pod, Request | Claim):
+        pod = [pod]
+    if isinstance(pod, PodSpec):
+        pod = _checked_spec(pod)
+    elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Request | Claim) for item in pod):
+        pod = _claiming_pod(pod)
+    elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Mapping) for item in pod):
+        pod = _checked_spec(read_manifests([tree(item) for item in pod]))
+    elif not isinstance(pod, Mapping):
+        raise ConfigError(f"a pod is a manifest or counts such as {{'example.com/gpu': 1}}, not {type(pod).__name__}")
+    elif pod.keys() & {"spec", "kind", "apiVersion", "metadata"}:
+        pod = read_manifest(tree(pod))
+    else:
+        pod = PodSpec([ContainerSpec("app", Section(tree(pod), "").counts())])
+    return pod if name is None else replace(pod, name=checked_object_name(name, "pod"))
+
+
+def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
+    requests = tuple(map(_well_typed, requests))
+    names = [request.name for request in requests]
+    for request in requests:
+        for part in request.name.split("/", 1):
+            checked_name(Node(part, "request"), "name", LABEL)
+        if names.count(request.name) > 1:
+            raise ConfigError(f"two requests are named {request.name!r}; give each its own name")
+        if request.count < 1:
+            raise ConfigError(f"the request {request.name!r} has the count {request.count!r}; use 1 or more")
+        for name, amount in request.capacity.items():
+            try:
+                parse_quantity(amount)
+            except ValueError as error:
+                raise ConfigError(f"the request {request.name!r}: capacity {name}: {error}") from error
+    return requests
+
+
+def _well_typed(request: Request) -> Request:
+    """A copy in plain JSON values, since a mistake would otherwise surface in the scheduler's task."""
+    if not isinstance(request, Request):
+        raise ConfigError(f"expected a Request, such as Request(resource='example.com/gpu'), found {request!r}")
+    values = {}
+    for field in fields(Request):
+        try:
+            encoded = msgspec.json.encode(getattr(request, field.name), enc_hook=_plain)
+            values[field.name] = msgspec.json.decode(encoded, type=field.type)
+        except (TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise ConfigError(f"the request {request.name!r}: {field.name}: {error}") from error
+    return Request(**values)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(f"{value!r} is not a JSON value")
+
+
+def _claiming_pod(items: Sequence[object]) -> PodSpec:
+    existing = [item for item in items if isinstance(item, Claim)]
+    if len(namespaces := {claim.namespace for claim in existing}) > 1:
+        raise ConfigError("a pod's claims must be in one namespace")
+    claims = [PodClaim(name, name) for name in dict.fromkeys(claim.name for claim in existing)]
+    if requests := [item for item in items if isinstance(item, Request)]:
+        claims.append(PodClaim(UNNAMED, spec=ClaimSpec(checked_requests(requests))))
+    app = ContainerSpec("app", claims=tuple(ClaimUse(claim.name) for claim in claims))
+    return PodSpec([app], claims=tuple(claims), namespace=next(iter(namespaces), DEFAULT_NAMESPACE))
+
+
+def _checked_spec(spec: PodSpec) -> PodSpec:
+    names = [container.name for container in spec.containers]
+    if len(set(names)) < len(names) or all(container.role != Role.APP for container in spec.containers):
+        raise ConfigError("pod: containers: give each its own name, and have at least one app container")
+    used = {use.name for container in spec.containers for use in container.claims}
+    if unknown := used - {claim.name for claim in spec.claims}:
+        raise ConfigError(f"pod: a container uses the claim {min(unknown)!r}; add it to the pod's claims")
+    claims = [
+        replace(claim, spec=claim.spec and replace(claim.spec, requests=checked_requests(claim.spec.requests)))
+        for claim in spec.claims
+    ]
+    containers = [
+        replace(container, limits=Section(tree(container.limits), f"containers[{index}].limits").counts())
+        for index, container in enumerate(spec.containers)
+    ]
+    containers.sort(key=lambda container: container.role == Role.APP)
+    return replace(spec, containers=tuple(containers), claims=tuple(claims))

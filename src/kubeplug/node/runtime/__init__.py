@@ -1,0 +1,1 @@
+"""Stands in for the container runtime: it resolves CDI names, and remembers containers."""

@@ -1,0 +1,49 @@
+"""Runs each driver's discovery once, and reports what would be served."""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from kubeplug.driver import Api, Driver
+from kubeplug.model.device import Device
+from kubeplug.plugin.deviceplugin.listing import build_offers
+from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
+
+
+@dataclass(frozen=True)
+class Survey:
+    devices: Sequence[tuple[Driver, Device]]
+    notes: Sequence[str]
+    problems: Sequence[str]
+    """Failed discoveries, and devices that were left out."""
+
+
+def summarise(inventories: Sequence[Inventory], dra: Collection[Inventory] = ()) -> Survey:
+    """`dra` are those of `inventories` that DRA serves."""
+    offers, rejections = build_offers(inventory for inventory in inventories if inventory not in dra)
+    served = {
+        (resource, offer.device.id): (offer.inventory.driver, offer.device)
+        for resource, by_replica in offers.items()
+        for offer in by_replica.values()
+    }
+    devices, notes, problems = list(served.values()), [], []
+    for inventory in dra:
+        from kubeplug.plugin.dra.pool import build_catalog
+
+        catalog = build_catalog(inventory.snapshot.value, inventory.driver.name)
+        distinct = {(entry.device.resource, entry.device.id): entry.device for entry in catalog.entries.values()}
+        devices += [(inventory.driver, device) for device in distinct.values()]
+        rejections += [f"{inventory.driver.name}: {rejection}" for rejection in catalog.rejections]
+    for inventory in inventories:
+        snapshot, name = inventory.snapshot.value, inventory.driver.name
+        notes += [f"{name}: {note}" for note in snapshot.notes]
+        problems += [f"{name}: {problem}" for problem in (snapshot.failure, *snapshot.rejections) if problem]
+    return Survey(devices, notes, [*problems, *rejections])
+
+
+async def survey(drivers: Iterable[tuple[Driver, Api]]) -> Survey:
+    async with AsyncExitStack() as stack:
+        apis = {await stack.enter_async_context(run_inventory(driver)): api for driver, api in drivers}
+        for inventory in apis:
+            await inventory.first_snapshot()
+        return summarise(list(apis), [inventory for inventory, api in apis.items() if api is Api.DRA])

@@ -1,0 +1,1 @@
+"""Prepares and unprepares claims on this node. It never touches the ResourceSlices."""

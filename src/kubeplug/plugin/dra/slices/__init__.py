@@ -1,0 +1,1 @@
+"""Publishes a driver's pool as ResourceSlices. It never touches a claim."""

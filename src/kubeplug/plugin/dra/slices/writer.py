@@ -1,0 +1,179 @@
+"""Brings a driver's ResourceSlices to what its pool says, in as few requests as it can."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from kubeplug.cluster import api
+from kubeplug.cluster.api import RESOURCE_SLICES, Change, Cluster, Object
+from kubeplug.model.device import Device
+from kubeplug.model.text import counted
+from kubeplug.plugin.dra.logs import DriverLog
+from kubeplug.plugin.dra.own_node import get_node
+from kubeplug.plugin.dra.slices.diff import Stored, plan, slice_name, taint_id
+from kubeplug.plugin.dra.slices.encoding import fingerprint
+from kubeplug.plugin.dra.slices.features import probe
+from kubeplug.plugin.dra.slices.layout import Pool, Slice, Support, chunks, lay_out
+from kubeplug.plugin.inventory.changelog import fresh
+
+log = logging.getLogger(__name__)
+
+_WRITES_AT_ONCE = 4
+_DEVICE_FIELD = re.compile(r"spec\.devices\[(\d+)\]\.?(.*)")
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    slice: Slice
+    support: Support
+    fingerprint: bytes
+
+
+class SliceWriter:
+    """After any failure it no longer knows what is stored, and `list` must come next."""
+
+    def __init__(self, cluster: Cluster, driver: str, node: str) -> None:
+        self.stored: dict[str, Stored] = {}
+        self.rounds = 0
+        """How often it has had to write or delete."""
+        self._cluster = cluster
+        self._driver = driver
+        self._node = node
+        self._log = DriverLog(log, driver)
+        self._wanted: dict[str, _Wanted] = {}
+        self._own_changes: set[str] = set()
+        """Versions that we wrote and UIDs that we deleted, until the watch has shown them."""
+        self._support: Support | None = None
+        self._refused: dict[str, tuple[Device, str]] = {}
+        self._notes: Sequence[str] = ()
+
+    async def list(self) -> str:
+        """Returns the version to watch from."""
+        listing = await self._cluster.list(RESOURCE_SLICES, fields=api.slices_of(self._node, self._driver))
+        known, stored = {found.version: found for found in self.stored.values()}, {}
+        for item in listing.items:
+            stored[item["metadata"]["name"]] = known.get(item["metadata"]["resourceVersion"]) or Stored.of(item)
+            await asyncio.sleep(0)
+        self.stored = stored
+        self._own_changes.clear()
+        return listing.version
+
+    def is_own(self, change: Change) -> bool:
+        mark = change.object["metadata"]["uid" if change.type == "DELETED" else "resourceVersion"]
+        own = change.type == "BOOKMARK" or mark in self._own_changes
+        self._own_changes.discard(mark)
+        return own
+
+    def doubt_missing_gates(self) -> None:
+        """A gate that goes off shows in what the server stores. One that comes on does not."""
+        if self._support != Support():
+            self._support = None
+
+    async def try_sync(self, pool: Pool) -> bool:
+        """False if the server has taught us something that changes the layout."""
+        if self._support is None and pool.needs_optional_fields:
+            self._support = await probe(self._cluster, self._driver, self._node)
+        await self._lay_out(pool, self._support or Support())
+        steps = plan({name: wanted.fingerprint for name, wanted in self._wanted.items()}, self.stored)
+        is_new = all(steps.generation > stored.generation for stored in self.stored.values())
+        owner = await self._owner() if is_new else None
+        unaltered = True
+        # Creating comes first: if that is refused, retrying does not rewrite the others each time.
+        for names in (*chunks(steps.create, _WRITES_AT_ONCE), *chunks(steps.update, _WRITES_AT_ONCE)):
+            refusals = len(self._refused)
+            writes = (self._write(name, steps.generation, owner) for name in names)
+            for result in await asyncio.gather(*writes, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+                unaltered &= result
+            if len(self._refused) > refusals:
+                return False
+        for name in steps.delete:
+            await self._delete(name)
+        self.rounds += bool(steps.create or steps.update or steps.delete)
+        if steps.create or steps.update:
+            devices = counted(sum(len(wanted.slice.entries) for wanted in self._wanted.values()), "device")
+            self._log.info(f"published {devices} in {counted(len(self._wanted), 'ResourceSlice')}")
+        else:
+            self._log.debug("the slices are up to date")
+        if not unaltered:
+            self._log.warning("the API server dropped or changed fields of a slice; checking its gates again")
+            self._support = None
+        return unaltered
+
+    async def _lay_out(self, pool: Pool, support: Support) -> None:
+        entries = pool.catalog.entries
+        self._refused = {
+            name: refusal
+            for name, refusal in self._refused.items()
+            if name in entries and entries[name].device == refusal[0]
+        }
+        slices, notes = lay_out(pool, support, {name: reason for name, (_, reason) in self._refused.items()})
+        for note in fresh(self._notes, notes):
+            self._log.warning(note)
+        self._notes, wanted = notes, {}
+        for index, found in enumerate(slices):
+            known = self._wanted.get(name := slice_name(index, self._driver, self._node))
+            if known and (known.slice, known.support) == (found, support):
+                wanted[name] = replace(known, slice=found)  # So that the old catalog can be freed.
+            else:
+                wanted[name] = _Wanted(found, support, fingerprint(found.content(self._driver, support)))
+                await asyncio.sleep(0)  # Thousands of devices must not delay GetInfo.
+        self._wanted = wanted
+
+    async def _owner(self) -> Object:
+        """Read again for each generation, since a Node that was deleted and came back has another UID."""
+        uid = (await get_node(self._cluster, self._node))["metadata"]["uid"]
+        return {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": uid, "controller": True}
+
+    async def _write(self, name: str, generation: int, owner: Object | None) -> bool:
+        """False if the server did not store it as it is."""
+        old, wanted = self.stored.get(name), self._wanted[name]
+        try:
+            write = self._cluster.update if old else self._cluster.create
+            stored = Stored.of(await write(RESOURCE_SLICES, self._body(name, generation, owner)))
+        except api.Invalid as error:
+            if self._note_refusals(error, wanted.slice):
+                return False
+            self._support = None
+            raise
+        if not old or stored.version != old.version:
+            self._own_changes.add(stored.version)
+        # Taking what was stored for what we want prevents an endless loop of updates.
+        self.stored[name] = replace(stored, fingerprint=wanted.fingerprint)
+        return stored.fingerprint == wanted.fingerprint
+
+    def _body(self, name: str, generation: int, owner: Object | None) -> Object:
+        old, wanted = self.stored.get(name), self._wanted[name]
+        pool = {"name": self._node, "generation": generation, "resourceSliceCount": len(self._wanted)}
+        spec: Object = {"driver": self._driver, "nodeName": self._node, "pool": pool}
+        spec |= wanted.slice.content(self._driver, wanted.support)
+        metadata = {"name": name, "ownerReferences": [owner] if owner else old.owners if old else []}
+        if old:
+            metadata |= {"uid": old.uid, "resourceVersion": old.version}
+            for device in spec.get("devices", ()):
+                for taint in device.get("taints", ()):  # Tolerations count their seconds from this time.
+                    if added := old.taint_times.get(taint_id(device, taint)):
+                        taint["timeAdded"] = added
+        return {"metadata": metadata, "spec": spec}
+
+    def _note_refusals(self, error: api.Invalid, sent: Slice) -> bool:
+        """Releases differ in their rules, and one device that breaks a rule must not hide the others."""
+        before = len(self._refused)
+        for field, problem in error.causes:
+            if (match := _DEVICE_FIELD.fullmatch(field)) and int(match[1]) < len(sent.entries):
+                entry = sent.entries[int(match[1])]
+                self._refused[entry.name] = entry.device, f"the API server refuses {match[2] or 'it'}: {problem}"
+        return len(self._refused) > before
+
+    async def _delete(self, name: str) -> None:
+        stored = self.stored[name]
+        self._own_changes.add(stored.uid)
+        with suppress(api.NotFound):
+            await self._cluster.delete(
+                RESOURCE_SLICES, name, preconditions={"uid": stored.uid, "resourceVersion": stored.version}
+            )
+        del self.stored[name]

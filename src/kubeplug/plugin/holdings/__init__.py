@@ -1,0 +1,1 @@
+"""Knows which pods hold which devices, under either API."""

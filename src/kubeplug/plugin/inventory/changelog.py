@@ -1,0 +1,68 @@
+"""Logs what has changed, and nothing that has not."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from kubeplug.model.device import Device, Health
+from kubeplug.model.text import counted
+from kubeplug.plugin.inventory.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 5
+
+
+def log_changes(driver: str, old: Snapshot, new: Snapshot) -> None:
+    extra = {"driver": driver}
+    if new.failure and new.failure != old.failure:
+        log.error("%s: %s; still trying", driver, new.failure, extra=extra)
+    elif old.failure and not new.failure:
+        log.info("%s: discovery works again", driver, extra=extra)
+    for note in fresh(old.notes, new.notes):
+        log.info("%s: %s", driver, note, extra=extra)
+    for rejection in fresh(old.rejections, new.rejections):
+        log.error("%s: %s", driver, rejection, extra=extra)
+    if new.complete and not new.devices and (old.devices or not old.complete):
+        log.info("%s: found no devices; waiting for some to appear", driver, extra=extra)
+    _log_devices(driver, old.devices, new.devices)
+
+
+def fresh(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    seen = set(old)
+    return [text for text in new if text not in seen]
+
+
+def name_some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _log_devices(driver: str, old: Sequence[Device], new: Sequence[Device]) -> None:
+    before = {(device.resource, device.id): device for device in old}
+    events: defaultdict[tuple[str, int, str], list[Device]] = defaultdict(list)
+    for device in new:
+        earlier = before.pop((device.resource, device.id), None)
+        state = f"{device.health}: {device.message}" if device.message else device.health
+        level = logging.INFO if device.health is Health.HEALTHY else logging.WARNING
+        if earlier is None:
+            events[device.resource, level, f"found, {state}"].append(device)
+        elif (earlier.health, earlier.message) != (device.health, device.message):
+            events[device.resource, level, f"now {state}"].append(device)
+    for device in before.values():
+        events[device.resource, logging.WARNING, "gone"].append(device)
+    for (resource, level, event), devices in events.items():
+        log.log(
+            level,
+            "%s: %s (%s) %s",
+            resource,
+            counted(len(devices), "device"),
+            name_some([_label(device) for device in devices]),
+            event,
+            extra={"driver": driver, "resource": resource},
+        )
+
+
+def _label(device: Device) -> str:
+    """An ID may be a hash, so the first node says which hardware this is."""
+    return f"{device.id} at {device.edits.nodes[0].host_path}" if device.edits.nodes else device.id

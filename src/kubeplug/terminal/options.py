@@ -1,0 +1,117 @@
+"""Options that several commands share."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from kubeplug.config.document import read_document
+from kubeplug.config.file import read_run_defaults
+from kubeplug.config.settings import Flags, find_config
+from kubeplug.daemon.logs import LEVELS
+from kubeplug.driver import Api
+from kubeplug.errors import ConfigError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def option(flag: str, *names: str, also: str | None = None, **settings: Any) -> Callable[[Command], Command]:
+    """An option that `KUBEPLUG_<FLAG>` can set, and after that the variable `also`."""
+    variables = ["KUBEPLUG_" + flag.removeprefix("--").upper().replace("-", "_"), *([also] if also else [])]
+    return click.option(flag, *names, envvar=variables, show_envvar=True, **settings)
+
+
+class _Whole(click.types.StringParamType):
+    """click would split a repeatable option's variable at spaces, which YAML is full of."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
+
+
+def config_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that choose the drivers, and passes them as the argument `flags`."""
+
+    @option("--config", "-c", also="CONFIG_FILE", type=PATH, metavar="FILE", help="The config file, in YAML or JSON.")
+    @option(
+        "--driver",
+        "drivers",
+        multiple=True,
+        type=_Whole(),
+        metavar="DRIVER",
+        help="An installed driver's name, module:Class, file.py:Class, or '{use: ..., options: {...}}'. Repeatable.",
+    )
+    @option(
+        "--device",
+        "devices",
+        multiple=True,
+        type=_Whole(),
+        metavar="YAML",
+        help="One entry of the config file's `devices`. Repeatable.",
+    )
+    @option("--domain", also="DOMAIN", help="The host devices' resources are DOMAIN/NAME.  [default: devic.es]")
+    @option("--api", type=click.Choice([api.value for api in Api]), help="[default: device-plugin]")
+    @option("--host-root", type=PATH, metavar="DIR", default="/", help="Where the host's /dev and /sys are seen.")
+    @click.version_option(package_name="kubeplug", message="kubeplug %(version)s", hidden=True)
+    @functools.wraps(command)
+    def with_flags(
+        config: Path | None,
+        drivers: tuple[str, ...],
+        devices: tuple[str, ...],
+        domain: str | None,
+        api: str | None,
+        host_root: Path,
+        **others: Any,
+    ) -> None:
+        chosen_api = Api(api) if api else None
+        flags = Flags(
+            config=config,
+            drivers=drivers,
+            devices=devices,
+            domain=domain,
+            api=chosen_api,
+            host_root=host_root,
+        )
+        if "plugin_directory" in others:  # Only the command that serves takes its own flags from the file.
+            if config and not os.path.isfile(config) and os.path.exists(config):
+                flags = replace(flags, piped_config=read_document(config))
+            others |= _defaults_from_file(flags)
+        command(flags=flags, **others)
+
+    return with_flags
+
+
+def _defaults_from_file(flags: Flags) -> dict[str, Any]:
+    """The file's values for those of the command's options that no flag or variable has set."""
+    context = click.get_current_context()
+    with suppress(ConfigError):  # Loading the settings reports it, once the log has its format.
+        if config := find_config(flags):
+            defaults = read_run_defaults(flags.piped_config or read_document(config))
+            return {
+                name: parameter.type_cast_value(context, value)
+                for parameter in context.command.params
+                if (value := getattr(defaults, name := str(parameter.name), None)) is not None
+                and context.get_parameter_source(name) is click.core.ParameterSource.DEFAULT
+            }
+    return {}
+
+
+def log_level_option(default: str) -> Callable[[Command], Command]:
+    return option(
+        "--log-level",
+        also="LOG_LEVEL",
+        type=click.Choice(list(LEVELS), case_sensitive=False),
+        default=default,
+        show_default=True,
+    )
+
+
+def output_option(command: Command) -> Command:
+    choice = click.Choice(["table", "json"])
+    return click.option("-o", "--output", type=choice, default="table", show_default=True)(command)
