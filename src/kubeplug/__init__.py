@@ -1,11 +1,14 @@
 """Put hardware into Kubernetes pods. This module is a driver author's whole API."""
 
+from kubeplug import linux
 from kubeplug.driver import Api, Driver
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.device import Capacity, CounterSet, Device, Health, Note, Taint, Version
 from kubeplug.model.edits import DeviceNode, Edits, Mount
 from kubeplug.model.grant import Choice, Claim, Grant
 from kubeplug.model.names import domain_problem, resource_name_problem
+from kubeplug.model.text import name_some
+from kubeplug.system.files import write_atomically
 from kubeplug.system.watch import watch
 
 __all__ = [
@@ -27,6 +30,9 @@ __all__ = [
     "Taint",
     "Version",
     "domain_problem",
+    "linux",
+    "name_some",
     "resource_name_problem",
     "watch",
+    "write_atomically",
 ]

@@ -51,6 +51,11 @@ class Driver:
     options: Any = None
     host_root: Path = Path("/")
     """Where this process sees the host's files. Paths in `Edits` never start with it."""
+    state_directory: Path | None = None
+    """The driver's own directory, kept over reloads, restarts and reboots. Create it when you first write.
+
+    It is set before set-up, and stays None where nothing is served, as in `kubeplug devices`.
+    """
 
     def __init__(self, *, host_root: str | PathLike[str] | None = None, **options: Any) -> None:
         """For tests and scripts: `Simulated(count=2)` sets `options` to `Simulated.Options(count=2)`."""

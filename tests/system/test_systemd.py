@@ -20,7 +20,7 @@ from kubeplug.system.systemd import ServiceManager
         ({"WATCHDOG_USEC": "soon"}, None),
     ],
 )
-def test_the_variables_are_read_and_kept_from_children(variables, watchdog):
+def test_the_variables_are_read_and_close_on_fork(variables, watchdog):
     environment = {"NOTIFY_SOCKET": "/notify", "HOME": "/"} | variables
     assert ServiceManager.take_from(environment) == ServiceManager("/notify", watchdog)
     assert environment == {"HOME": "/"}

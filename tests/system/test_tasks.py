@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background, first_of, stop
 
 

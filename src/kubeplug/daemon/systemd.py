@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from kubeplug.model.device import Health
-from kubeplug.model.text import counted
-from kubeplug.plugin.inventory.changelog import name_some
+from kubeplug.model.text import counted, name_some
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import State

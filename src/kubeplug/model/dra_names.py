@@ -4,23 +4,19 @@ import hashlib
 import re
 
 from kubeplug.model.device import Device
+from kubeplug.model.names import DNS_LABEL
 
 RESOURCE_ATTRIBUTE = "resource"
 PARENT_ATTRIBUTE = "parent"
 LONGEST_ATTRIBUTE_BYTES = 64
 
 _LONGEST_LABEL = 63
-_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _DIGEST_LENGTH = 10
-
-
-def is_dns_label(text: str) -> bool:
-    return _LABEL.fullmatch(text) is not None
 
 
 def dns_label(text: str) -> str:
     """`text` if it is a DNS label. Otherwise its letters and digits, and a digest that keeps look-alikes apart."""
-    if is_dns_label(text):
+    if DNS_LABEL.fullmatch(text):
         return text
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:_DIGEST_LENGTH]
     readable = "-".join(re.findall(r"[a-z0-9]+", text.lower()))[: _LONGEST_LABEL - _DIGEST_LENGTH - 1].rstrip("-")

@@ -3,8 +3,11 @@
 import re
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_SUBDOMAIN = re.compile(rf"{_LABEL}(\.{_LABEL})*")
-_QUALIFIED_PART = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+DNS_LABEL = re.compile(rf"(?=.{{1,63}}\Z){_LABEL}")
+DNS_SUBDOMAIN = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(\.{_LABEL})*")
+QUALIFIED_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+"""What follows the slash in the name of a label, a taint or a resource. Match all three with `fullmatch`."""
+
 _CDI_PART = r"[A-Za-z]([-\w.]*[A-Za-z0-9])?"
 _CDI_NAME = re.compile(rf"{_CDI_PART}/{_CDI_PART}=[A-Za-z0-9]([-\w.:]*[A-Za-z0-9])?", re.ASCII)
 
@@ -16,7 +19,7 @@ def domain_problem(domain: str, longest: int = _LONGEST_RESOURCE_DOMAIN) -> str 
     """Checks the part of a resource name before the slash, or a driver's name."""
     if len(domain) > longest:
         return f"the domain has {len(domain)} characters; use at most {longest}"
-    if not _SUBDOMAIN.fullmatch(domain):
+    if not DNS_SUBDOMAIN.fullmatch(domain):
         return f"{domain!r} is not a DNS name; use lower-case letters, digits, '-' and '.', as in 'example.com'"
     if domain.endswith("kubernetes.io") or domain.startswith("requests."):
         return f"Kubernetes reserves {domain!r}; use a domain of your own, as in 'example.com'"
@@ -28,7 +31,7 @@ def resource_name_problem(resource: str) -> str | None:
     domain, slash, name = resource.partition("/")
     if not slash:
         problem: str | None = "it has no domain; write it as 'example.com/name'"
-    elif not _QUALIFIED_PART.fullmatch(name):
+    elif not QUALIFIED_NAME.fullmatch(name):
         problem = "after the slash, use 1 to 63 letters, digits, '-', '_' or '.', with a letter or digit first and last"
     else:
         problem = domain_problem(domain)

@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kubeplug.driver import Api
+
 DEFAULT_KUBELET_ROOT = Path("/var/lib/kubelet")
 DEFAULT_PLUGIN_DIRECTORY = DEFAULT_KUBELET_ROOT / "device-plugins"
 DEFAULT_CDI_DIRECTORY = Path("/var/run/cdi")
+
+# The kubelet wipes only the top level of the plugin directory, and a dot-name does not make a new node look used.
+OWN_DIRECTORY = ".kubeplug"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +52,9 @@ class KubeletPaths:
 
     def plugin_data(self, driver: str) -> Path:
         return self.root / "plugins" / driver
+
+    def state_directory(self, driver: str, api: Api) -> Path:
+        """Returns `Driver.state_directory`, below a directory that `api` needs mounted writable in any case."""
+        if api is Api.DRA:
+            return self.plugin_data(driver) / "state"
+        return self.plugin_directory / OWN_DIRECTORY / "state" / driver

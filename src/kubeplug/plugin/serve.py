@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kubeplug.driver import Api, Driver, api_problem
 from kubeplug.errors import ConfigError
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.plugin.deviceplugin.plugin import DevicePlugin, serve_device_plugin
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
@@ -83,6 +83,8 @@ class Serving:
         A new instance of a driver that is being served takes over its sockets, so nothing registers again.
         """
         _check(drivers)
+        for driver, api in drivers:
+            driver.state_directory = self._paths.state_directory(driver.name, api)
         kept, removed = _match(drivers, self._served)
         async with AsyncExitStack() as undo:
             wanted = [old or await self._start(*new, undo) for new, old in zip(drivers, kept, strict=True)]
@@ -160,7 +162,7 @@ async def serve_drivers(
         if cluster is None:
             from kubeplug.cluster.http import connect
 
-            cluster = await connections.enter_async_context(connect(kubeconfig, tally.API_REQUESTS))
+            cluster = await connections.enter_async_context(connect(kubeconfig, counters.API_REQUESTS))
         return cluster
 
     async with AsyncExitStack() as connections, background() as inventory_tasks, background() as socket_tasks:

@@ -1,9 +1,51 @@
-"""Telling a file from its replacement."""
+"""Replaces files atomically, and tells a file from its replacement."""
 
 import os
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 Identity = tuple[int, int]
+
+
+def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+    """Replaces a file, so that a reader sees the old content or the new, and never a part.
+
+    With `durable`, the new content also survives a power cut once this returns. The temporary file is named
+    `.*.tmp`, which the kubelet's and the CDI library's watchers both ignore.
+    """
+    descriptor, temporary = tempfile.mkstemp(prefix=".", suffix=".tmp", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(content)
+            file.flush()
+            if durable:
+                os.fsync(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if durable:
+        sync_directory(path.parent)
+
+
+def sync_directory(directory: Path) -> None:
+    """Makes the directory's entries survive a power cut."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def is_dead_mount(directory: Path) -> bool:
+    """Whether the host has deleted the directory under our mount of it, so that nothing can be made there."""
+    try:
+        return not directory.stat().st_nlink
+    except OSError:
+        return False
 
 
 def identity(file: Path | int) -> Identity | None:

@@ -2,12 +2,12 @@
 
 import os
 import weakref
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 
 class _HasDescriptor(Protocol):
-    def fileno(self) -> int:
-        """Negative once closed."""
+    def fileno(self) -> int: ...
 
 
 T = TypeVar("T", bound=_HasDescriptor)
@@ -15,7 +15,8 @@ T = TypeVar("T", bound=_HasDescriptor)
 _private: weakref.WeakSet[_HasDescriptor] = weakref.WeakSet()
 
 
-def kept_from_children(holder: T) -> T:
+def close_on_fork(holder: T) -> T:
+    """Marks a socket or a file, and returns it. In a forked child, its descriptor leads to /dev/null."""
     _private.add(holder)
     return holder
 
@@ -24,8 +25,8 @@ def _disown() -> None:
     # Replaced rather than closed, since the child's copy of the holder will close that number some day.
     nothing = os.open(os.devnull, os.O_RDONLY)
     for holder in _private:
-        if (descriptor := holder.fileno()) >= 0:
-            os.dup2(nothing, descriptor, inheritable=False)
+        with suppress(ValueError, OSError):  # It has been closed.
+            os.dup2(nothing, holder.fileno(), inheritable=False)
     os.close(nothing)
 
 

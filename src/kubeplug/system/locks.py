@@ -1,12 +1,23 @@
-"""A lock between processes that the kernel frees when its holder dies."""
+"""Locks between processes. The kernel frees them when their holder dies, and no forked child keeps them."""
 
+import asyncio
+import errno
 import fcntl
+import hashlib
 import os
-from contextlib import suppress
+import struct
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
-from kubeplug.system.files import identity
-from kubeplug.system.forks import kept_from_children
+from kubeplug.system.files import identity, is_dead_mount
+from kubeplug.system.forks import close_on_fork
+from kubeplug.system.ratelimit import Backoff
+
+
+def _open_lock_file(path: Path) -> FileIO:
+    return close_on_fork(FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+"))
 
 
 class FileLock:
@@ -18,33 +29,29 @@ class FileLock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor: int | None = None
+        self._file: FileIO | None = None
         self._locked = False
-        kept_from_children(self)
-
-    def fileno(self) -> int:
-        return -1 if self._descriptor is None else self._descriptor
 
     @property
     def held(self) -> bool:
-        """False as well once the file is deleted or replaced, since others can then lock the new one."""
+        """Whether we hold it. That ends when the file is deleted or replaced, since others can lock the new one."""
         return self._locked and self._in_place()
 
     def try_acquire(self) -> bool:
-        """Makes the file and its own directory if needed. Never blocks."""
+        """Takes the lock if it is free, and makes the file and its own directory if needed. Never blocks."""
         while not self.held:
             if not self._in_place():
                 self._close()
                 self.path.parent.mkdir(mode=0o700, exist_ok=True)
                 try:
-                    self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                    self._file = _open_lock_file(self.path)
                 except FileNotFoundError:  # The last holder has just removed the directory.
-                    if self.path.parent.exists() and not self.path.parent.stat().st_nlink:
-                        raise  # A mount of a deleted directory.
+                    if is_dead_mount(self.path.parent):
+                        raise
                     continue
-            assert self._descriptor is not None
+            assert self._file is not None
             try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
             self._locked = True
@@ -59,9 +66,37 @@ class FileLock:
         self._close()
 
     def _in_place(self) -> bool:
-        return self._descriptor is not None and identity(self._descriptor) == identity(self.path)
+        return self._file is not None and identity(self._file.fileno()) == identity(self.path)
 
     def _close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor, self._locked = None, False
+        if self._file is not None:
+            self._file.close()
+        self._file, self._locked = None, False
+
+
+@asynccontextmanager
+async def keys_locked(path: Path, keys: Iterable[tuple[str, str]]) -> AsyncIterator[None]:
+    """Locks all of `keys` or, while it waits, none.
+
+    Each key is one byte of the file, which stays empty, so there is nothing to clean up. Instances of different
+    releases share the file, so a key's offset must never change.
+    """
+    offsets = [int.from_bytes(hashlib.sha256(ascii(key).encode()).digest()[:7]) for key in keys]
+    backoff = Backoff(0.002, 0.1)
+    while True:
+        path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+        with _open_lock_file(path) as file:
+            if all(_try_lock_byte(file, offset) for offset in offsets):
+                yield
+                return
+        await asyncio.sleep(backoff.next())
+
+
+def _try_lock_byte(file: FileIO, offset: int) -> bool:
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.EACCES):
+            raise
+        return False
+    return True

@@ -12,9 +12,9 @@ from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.node.layout import Layout
 from kubeplug.plugin.deviceplugin.service import container_edits
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.files import PinnedFile
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of, stop
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial

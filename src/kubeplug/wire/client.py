@@ -13,7 +13,7 @@ from grpclib.protocol import H2Protocol
 from h2.exceptions import H2Error
 
 from kubeplug.errors import describe
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of
 from kubeplug.wire.link import Link, limit_message_size
 from kubeplug.wire.rpc import Method, Reply, Request, RpcError, Status, Streaming, Unary, check_socket_path

@@ -8,7 +8,7 @@ from grpclib.config import Configuration
 from grpclib.protocol import AbstractHandler, H2Protocol
 from h2.config import H2Configuration
 
-from kubeplug.system.forks import kept_from_children
+from kubeplug.system.forks import close_on_fork
 from kubeplug.system.tasks import finish
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError, Status
 
@@ -33,7 +33,7 @@ class Link(H2Protocol):
     async def attach(self, connected: socket.socket) -> Self:
         """Takes the socket over: it is closed by `close`, or before this raises."""
         loop = asyncio.get_running_loop()
-        attaching = loop.create_task(loop.connect_accepted_socket(lambda: self, kept_from_children(connected)))
+        attaching = loop.create_task(loop.connect_accepted_socket(lambda: self, close_on_fork(connected)))
         try:
             await finish([attaching])
         except asyncio.CancelledError:

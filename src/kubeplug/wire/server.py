@@ -20,7 +20,7 @@ from h2.exceptions import H2Error
 from kubeplug.errors import describe
 from kubeplug.model.text import printable
 from kubeplug.system.files import PinnedFile
-from kubeplug.system.forks import kept_from_children
+from kubeplug.system.forks import close_on_fork
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import finish, stop
 from kubeplug.wire.link import Link, limit_message_size
@@ -167,7 +167,7 @@ async def serve(
     """
     check_socket_path(path)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(kept_from_children(socket.socket(socket.AF_UNIX)))
+        listener = stack.enter_context(close_on_fork(socket.socket(socket.AF_UNIX)))
         listener.setblocking(False)
         listener.bind(str(path))
         if mode is not None:

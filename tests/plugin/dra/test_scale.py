@@ -10,9 +10,9 @@ from kubeplug import Health
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
 from kubeplug.plugin.dra import changed_files, service
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
-from kubeplug.plugin.dra.coalesced import Coalesced
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.dra.slices.layout import Slice
+from kubeplug.system.ratelimit import SingleFlight
 from tests.plugin.dra.rig import Hooked
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually
@@ -94,7 +94,7 @@ async def test_callers_share_an_answer_but_never_one_that_is_older_than_their_qu
         await asyncio.sleep(0)
         return asked[-1]
 
-    asked, shared = [], Coalesced(ask)
+    asked, shared = [], SingleFlight(ask)
     assert await asyncio.gather(*(shared() for _ in range(5))) == [0, 1, 1, 1, 1]
     assert await shared() == 2
 

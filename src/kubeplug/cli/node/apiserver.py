@@ -9,7 +9,7 @@ from kubeplug.errors import ConfigError
 from kubeplug.node import Node
 from kubeplug.node.controlplane.envtest import CONTEXT, HOW_TO_GET, find_programs, private_api_server
 from kubeplug.node.layout import Layout
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 from kubeplug.system.tasks import background
 
 

@@ -18,7 +18,7 @@ from kubeplug.cluster.api import NAMESPACES, RESOURCE_SLICES
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node.releases import api_server_gates
 from kubeplug.node.timeline import excerpt
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 from kubeplug.system.tasks import finish, first_of
 
 HOW_TO_GET = (

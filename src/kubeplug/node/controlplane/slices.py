@@ -10,7 +10,7 @@ from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster, Expired, Ob
 from kubeplug.model.dra_names import RESOURCE_ATTRIBUTE, device_class_name, resource_attribute
 from kubeplug.node.controlplane.allocation import PublishedDevice, Request, published_devices
 from kubeplug.node.timeline import Timeline
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.ratelimit import Backoff
 
 
 class Slices:

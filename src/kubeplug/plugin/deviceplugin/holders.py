@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import NoReturn
 
 from kubeplug.model.dra_names import dra_device_name, qualified_device_name
+from kubeplug.model.text import name_some
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, vanished_that_fit
 from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.holdings.podresources import Holdings, read_holdings
-from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.wire.rpc import RpcError
 
 log = logging.getLogger(__name__)

@@ -11,15 +11,15 @@ from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.plugin.deviceplugin.directory import ResourceFiles
 from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.deviceplugin.service import ListEncoder, Service
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.files import PinnedFile
 from kubeplug.system.latest import Latest
 from kubeplug.system.locks import FileLock
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
@@ -159,7 +159,7 @@ class Registration:
             if isinstance(interruption, str):
                 return interruption
             self.registrations += 1
-            tally.REGISTRATIONS[self.resource.name] += 1
+            counters.REGISTRATIONS[self.resource.name] += 1
             self._on_change(True)
             stack.callback(self._on_change, False)
             self._enter(Phase.REGISTERED, f"registered on {request.endpoint}, with {self._summary()}")

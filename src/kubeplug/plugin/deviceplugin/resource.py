@@ -11,10 +11,10 @@ from kubeplug.driver import has_hook
 from kubeplug.errors import KubeplugError
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Choice, Grant
+from kubeplug.model.text import name_some
 from kubeplug.model.validation import edits_problem
 from kubeplug.plugin.deviceplugin.listing import Listing, uncarried_edit
 from kubeplug.plugin.deviceplugin.preference import complete_choice
-from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.plugin.inventory.hooks import HookError, call_hook
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.system.latest import Latest

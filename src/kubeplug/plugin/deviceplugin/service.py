@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
+from kubeplug.model.text import name_some
 from kubeplug.plugin.counters import ALLOCATIONS, counted_unary
 from kubeplug.plugin.deviceplugin.listing import Listing
 from kubeplug.plugin.deviceplugin.resource import Resource
-from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import RpcError, Status

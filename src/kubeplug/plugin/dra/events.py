@@ -10,13 +10,11 @@ from typing import NoReturn
 
 from kubeplug.cluster.api import EVENTS, ApiError, Cluster, Forbidden, Object
 from kubeplug.model.device import Device, Health
-from kubeplug.model.text import printable
-from kubeplug.plugin.dra.allowance import Allowance
-from kubeplug.plugin.dra.health import cut
+from kubeplug.model.text import name_some, printable, truncated
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.slices.layout import Pool
-from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import TokenBucket
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +29,17 @@ async def report_events(cluster: Cluster, driver: str, node: str, pool: Latest[P
     """An Event says how things stand when it is written, so changes during a pause are summed up."""
     # How things stand at start is no change. A rollout to thousands of nodes must not repeat old news.
     reported = {_key(entry.device): entry.device.health for entry in pool.value.catalog.entries.values()}
-    allowance, warned = Allowance(BURST, INTERVAL), False
+    allowance, warned = TokenBucket(BURST, INTERVAL), False
     while True:
         seen = pool.value
         devices = {_key(entry.device): entry.device for entry in seen.catalog.entries.values()}
         reported = {key: health for key, health in reported.items() if key in devices}
         if not (changed := _first_change(devices.values(), reported)):
             await pool.changed_from(seen)
-        elif pause := allowance.pause():
+        elif pause := allowance.delay():
             await asyncio.sleep(pause)
         else:
-            allowance.spend()
+            allowance.take()
             try:
                 await cluster.create(EVENTS, _event(driver, node, changed))
             except ApiError as error:
@@ -75,7 +73,7 @@ def _event(driver: str, node: str, devices: list[Device]) -> Object:
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
         "type": "Normal" if health is Health.HEALTHY else "Warning",
         "reason": _REASONS[health],
-        "message": cut(printable(f"{driver}: now {health}: {names}"), _LONGEST_MESSAGE),
+        "message": truncated(printable(f"{driver}: now {health}: {names}"), _LONGEST_MESSAGE),
         "source": {"component": driver, "host": node},
         "firstTimestamp": now,
         "lastTimestamp": now,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from kubeplug.model.device import Device, Health
+from kubeplug.model.text import truncated
 from kubeplug.plugin.dra.pool import Entry
 from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.system.latest import Latest
@@ -44,7 +45,7 @@ def _reports(entries: Sequence[Entry], pool_name: str) -> Iterator[pb.Report]:
                     health=_STATUS[entry.device.health],
                     last_updated_time=now,
                     health_check_timeout_seconds=_lease(entry.device),
-                    message=cut(entry.device.message, _LONGEST_MESSAGE),
+                    message=truncated(entry.device.message, _LONGEST_MESSAGE),
                 )
                 for entry in entries[start : start + _DEVICES_A_REPORT]
             ]
@@ -53,11 +54,3 @@ def _reports(entries: Sequence[Entry], pool_name: str) -> Iterator[pb.Report]:
 
 def _lease(device: Device) -> int:
     return int(device.health_timeout or _DEFAULT_LEASE)
-
-
-def cut(text: str, most_bytes: int) -> str:
-    """Valid UTF-8, cut between characters."""
-    encoded = text.encode(errors="replace")
-    if len(encoded) > most_bytes:
-        return encoded[: most_bytes - len("...")].decode(errors="ignore") + "..."
-    return encoded.decode()

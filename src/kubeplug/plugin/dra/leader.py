@@ -8,9 +8,9 @@ from glob import escape
 from pathlib import Path
 
 from kubeplug.plugin.dra.logs import DriverLog
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
 from kubeplug.system.locks import FileLock
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import watch
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Mapping, Set
 from functools import partial
 
-from kubeplug.plugin.dra.coalesced import Coalesced
 from kubeplug.plugin.dra.pool import Entry
 from kubeplug.plugin.holdings.podresources import Holdings, read_holdings
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import SingleFlight
 from kubeplug.wire.methods import KUBELET_SOCKET
 from kubeplug.wire.rpc import RpcError, Status
 
@@ -32,7 +32,7 @@ class OtherApi:
         self._answered = False
         self._warned = False
         self._settled_at = 0.0
-        self._refresh_for_all = Coalesced(partial(self.refresh, kubelet_is_up=True))
+        self._refresh_for_all = SingleFlight(partial(self.refresh, kubelet_is_up=True))
 
     def among(self, entries: Iterable[Entry]) -> list[Entry]:
         held = self.held.value

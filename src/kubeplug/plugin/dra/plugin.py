@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from kubeplug.cluster.api import Cluster
 from kubeplug.errors import KubeplugError, describe
+from kubeplug.model.text import name_some
 from kubeplug.plugin.dra.claims.allocation import claim_text
 from kubeplug.plugin.dra.claims.cdi import CdiDirectory
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
@@ -25,13 +26,13 @@ from kubeplug.plugin.dra.registration import Registration
 from kubeplug.plugin.dra.service import Service
 from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.plugin.dra.slices.publisher import Publisher
-from kubeplug.plugin.inventory.changelog import fresh, name_some
+from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import Spawn, background, first_of
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,8 @@ from kubeplug.cluster.api import Cluster
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.plugin.dra.claims.cdi import PreparedDevice
-from kubeplug.plugin.dra.coalesced import Coalesced
 from kubeplug.plugin.dra.own_node import kubelet_release
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.ratelimit import Backoff, SingleFlight
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.proto import podresources_pb2 as pb
@@ -39,8 +38,8 @@ class Repeats:
         self._answered_at: dict[str, float] = {}
         """Oldest first."""
         # After a reboot every claim comes at once, and the kubelet answers only 100 times a second.
-        self._is_affected = Coalesced(self._ask_if_affected)
-        self._known_by_claim = Coalesced(self._read_pod_resources)
+        self._is_affected = SingleFlight(self._ask_if_affected)
+        self._known_by_claim = SingleFlight(self._read_pod_resources)
 
     async def news(self, claim: Claim, devices: list[PreparedDevice], *, seen_before: bool) -> list[PreparedDevice]:
         """Those of `devices` that the reply should have."""

@@ -14,12 +14,12 @@ from glob import escape
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.service import VERSIONS, Service
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of
 from kubeplug.system.watch import watch
 from kubeplug.wire import dra_methods, methods
@@ -91,7 +91,7 @@ class Registration:
             if status.plugin_registered:
                 self._backoff.reset()
                 self._enter(Phase.REGISTERED, f"registered on {path.name}")
-                tally.REGISTRATIONS[self._driver] += 1
+                counters.REGISTRATIONS[self._driver] += 1
                 self.registrations.set(self.registrations.value + 1)
             else:
                 refusal.set(f"the kubelet did not register it: {status.error}")

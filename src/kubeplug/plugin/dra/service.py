@@ -8,16 +8,15 @@ from typing import TypeVar
 
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
-from kubeplug.model.text import printable
-from kubeplug.plugin import counters as tally
+from kubeplug.model.text import name_some, printable, truncated
+from kubeplug.plugin import counters
 from kubeplug.plugin.dra.claims.allocation import claim_text
 from kubeplug.plugin.dra.claims.preparer import Preparer
-from kubeplug.plugin.dra.health import cut, report_health
+from kubeplug.plugin.dra.health import report_health
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.slices.layout import Pool
-from kubeplug.plugin.dra.turns import Turns
-from kubeplug.plugin.inventory.changelog import name_some
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import ConcurrencyLimiter
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods
 from kubeplug.wire.proto import dra_pb2 as pb
@@ -47,13 +46,18 @@ class Service:
         self._preparer = preparer
         self._pool = pool
         # A queue for each step, or a claim that is ready would wait for all that came after it.
-        self._preparing, self._delivering, self._unpreparing = (Turns(_CLAIMS_AT_ONCE, _TURN) for _ in range(3))
+        self._preparing, self._delivering, self._unpreparing = (
+            ConcurrencyLimiter(_CLAIMS_AT_ONCE, _TURN) for _ in range(3)
+        )
         self._report_again: Latest[object] = Latest(object())
 
     def routes(self) -> list[Route]:
         return [
-            *(tally.counted_unary(self._driver, method, self._prepare) for method in dra_methods.PREPARE.values()),
-            *(tally.counted_unary(self._driver, method, self._unprepare) for method in dra_methods.UNPREPARE.values()),
+            *(counters.counted_unary(self._driver, method, self._prepare) for method in dra_methods.PREPARE.values()),
+            *(
+                counters.counted_unary(self._driver, method, self._unprepare)
+                for method in dra_methods.UNPREPARE.values()
+            ),
             *(streaming(method, self._watch_health) for method in dra_methods.WATCH_HEALTH.values()),
         ]
 
@@ -101,14 +105,19 @@ class Service:
         return pb.UnprepareResponse(claims={c.uid: pb.Unprepared(error=errors.get(c.uid, "")) for c in claims})
 
     async def _each(
-        self, verb: str, claims: Sequence[Claim], step: Callable[[Claim], Awaitable[T]], turns: Turns, timeout: float
+        self,
+        verb: str,
+        claims: Sequence[Claim],
+        step: Callable[[Claim], Awaitable[T]],
+        turns: ConcurrencyLimiter,
+        timeout: float,
     ) -> tuple[dict[Claim, T], dict[str, str]]:
         """Runs `step` for the claims side by side. Returns the results, and the errors by UID."""
         results, errors = {}, {}
 
         async def attempt(claim: Claim) -> None:
             try:
-                async with turns.take(), asyncio.timeout(timeout):
+                async with turns.slot(), asyncio.timeout(timeout):
                     results[claim] = await step(claim)
                     return
             except TimeoutError:
@@ -117,9 +126,9 @@ class Service:
                 if not isinstance(error, KubeplugError | OSError):
                     self._log.exception(f"{verb} failed")
                 problem = describe(error)
-            tally.CLAIM_FAILURES[self._driver, f"Node{verb.title()}Resources"] += 1
+            counters.CLAIM_FAILURES[self._driver, f"Node{verb.title()}Resources"] += 1
             self._log.of_claim(logging.ERROR, claim, f"cannot {verb} it: {problem}")
-            errors[claim.uid] = cut(
+            errors[claim.uid] = truncated(
                 printable(f"cannot {verb} the claim {claim_text(claim)}: {problem}"), _LONGEST_ERROR
             )
 

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kubeplug.model.device import Device, Health
-from kubeplug.model.text import counted
+from kubeplug.model.text import counted, name_some
 from kubeplug.plugin.inventory.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-
-_MOST_NAMED = 5
 
 
 def log_changes(driver: str, old: Snapshot, new: Snapshot) -> None:
@@ -31,11 +29,6 @@ def log_changes(driver: str, old: Snapshot, new: Snapshot) -> None:
 def fresh(old: Sequence[str], new: Sequence[str]) -> list[str]:
     seen = set(old)
     return [text for text in new if text not in seen]
-
-
-def name_some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _log_devices(driver: str, old: Sequence[Device], new: Sequence[Device]) -> None:

@@ -12,8 +12,8 @@ from kubeplug.driver import Driver, has_hook
 from kubeplug.errors import KubeplugError
 from kubeplug.plugin.inventory.hooks import HookError, abandon, guarded, invoke, is_async
 from kubeplug.plugin.inventory.snapshot import Snapshot, after_failure, from_findings
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)

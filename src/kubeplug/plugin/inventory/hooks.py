@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from kubeplug.errors import KubeplugError, describe, origin
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ async def guarded(owner: object, name: str, work: Coroutine[Any, Any, Any]) -> A
         if asyncio.current_task() in _abandoned:
             raise asyncio.CancelledError from error
         log.debug("%s raised", name, exc_info=error)
-        tally.HOOK_FAILURES[str(getattr(owner, "name", "")), name] += 1
+        counters.HOOK_FAILURES[str(getattr(owner, "name", "")), name] += 1
         raise HookError(f"{name} failed: {describe(error)}{origin(error)}") from error
 
 

@@ -11,7 +11,7 @@ from http import HTTPStatus
 import h11
 
 from kubeplug.errors import ConfigError, describe
-from kubeplug.system.forks import kept_from_children
+from kubeplug.system.forks import close_on_fork
 from kubeplug.system.tasks import background
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def bind(address: str) -> socket.socket:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(f"--listen: cannot listen on {address!r}: {cause}; choose another address") from error
     listener.setblocking(False)
-    return kept_from_children(listener)
+    return close_on_fork(listener)
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from kubeplug.daemon.reload import Reloader
 from kubeplug.model.device import Health
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import Phase
 
@@ -62,8 +62,8 @@ class Metrics(Collector):
             replicas[device.resource] += device.replica_count
         unwell = ((device.resource, device.id, device.health) for device in devices if device.health != Health.HEALTHY)
         named = dict.fromkeys(islice(unwell, _MOST_NAMED_DEVICES), 1)
-        allocations = dict.fromkeys(self._resources, 0) | tally.ALLOCATIONS
-        restarts = {resource: max(0, tally.REGISTRATIONS[resource] - 1) for resource in self._resources}
+        allocations = dict.fromkeys(self._resources, 0) | counters.ALLOCATIONS
+        restarts = {resource: max(0, counters.REGISTRATIONS[resource] - 1) for resource in self._resources}
 
         yield _gauge("kubeplug_devices", "Devices that are present.", "resource health", by_health)
         yield _gauge("kubeplug_replicas", "Their replicas, healthy or not.", "resource", replicas)
@@ -80,12 +80,12 @@ class Metrics(Collector):
         unloaded = {(): len(self._reloader.load_failures)}
         yield _gauge("kubeplug_discovery_failing", "1 while set-up or discovery fails or hangs.", "driver", failing)
         yield _gauge("kubeplug_drivers_not_loaded", "Configured drivers whose code did not load.", "", unloaded)
-        yield _counter("kubeplug_hook_failures", "Exceptions from drivers.", "driver hook", tally.HOOK_FAILURES)
+        yield _counter("kubeplug_hook_failures", "Exceptions from drivers.", "driver hook", counters.HOOK_FAILURES)
 
     def _plugins(self) -> Iterator[Metric]:
         states = self._serving.states()
         phases = {(name, phase): state.phase is phase for name, state in states.items() for phase in Phase}
-        registrations = dict.fromkeys(states, 0) | tally.REGISTRATIONS
+        registrations = dict.fromkeys(states, 0) | counters.REGISTRATIONS
         yield _gauge("kubeplug_plugin_state", "1 for how it stands with the kubelet.", "plugin state", phases)
         yield _counter("kubeplug_registrations", "Registrations that the kubelet accepted.", "plugin", registrations)
 
@@ -94,13 +94,13 @@ def _calls() -> Iterator[Metric]:
     durations = HistogramMetricFamily(
         "kubeplug_call_duration_seconds", "Time to answer the kubelet.", labels=["plugin", "method"]
     )
-    bounds = [*map(str, tally.BUCKETS), "+Inf"]
-    for labels, seen in tally.CALL_DURATIONS.items():
+    bounds = [*map(str, counters.BUCKETS), "+Inf"]
+    for labels, seen in counters.CALL_DURATIONS.items():
         durations.add_metric(labels, list(zip(bounds, accumulate(seen.counts), strict=True)), seen.seconds)
-    writes = {key: count for key, count in tally.API_REQUESTS.items() if key[0] in _WRITES}
-    reads = {key: count for key, count in tally.API_REQUESTS.items() if key[0] not in _WRITES}
+    writes = {key: count for key, count in counters.API_REQUESTS.items() if key[0] in _WRITES}
+    reads = {key: count for key, count in counters.API_REQUESTS.items() if key[0] not in _WRITES}
     yield durations
-    yield _counter("kubeplug_calls", "Calls from the kubelet.", "plugin method code", tally.CALLS)
-    yield _counter("kubeplug_claim_failures", "Claims that were refused.", "driver method", tally.CLAIM_FAILURES)
+    yield _counter("kubeplug_calls", "Calls from the kubelet.", "plugin method code", counters.CALLS)
+    yield _counter("kubeplug_claim_failures", "Claims that were refused.", "driver method", counters.CLAIM_FAILURES)
     yield _counter("kubeplug_api_writes", "Writes to the API server.", "verb kind result", writes)
     yield _counter("kubeplug_api_reads", "Reads from the API server.", "verb kind result", reads)

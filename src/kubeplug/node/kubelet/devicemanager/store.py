@@ -8,7 +8,7 @@ from kubeplug.errors import describe
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import Checkpoint, CorruptCheckpoint, decode, encode
 from kubeplug.node.kubelet.devicemanager.ledger import Ledger
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 
 # The file holds every resource. To write it for each change, or at a fixed rate, would take quadratic time.
 _SHORTEST_DELAY = 0.2

@@ -12,7 +12,7 @@ from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState, DriverRecord, PreparedDevice, decode, encode
 from kubeplug.node.kubelet.dramanager.drivers import Drivers
 from kubeplug.node.pods import ClaimedDevice, ClaimUse, ContainerSpec, PodSpec, Rejection
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 from kubeplug.wire.proto import dra_pb2 as pb
 
 Result = TypeVar("Result", pb.Prepared, pb.Unprepared)

@@ -4,7 +4,7 @@ import asyncio
 
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, NotFound, NotServed, slices_of
 from kubeplug.node.context import Context
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import Spawn
 
 

@@ -12,7 +12,7 @@ from kubeplug.model.dra_names import dns_label
 from kubeplug.model.edits import DeviceNode, Edits
 from kubeplug.plugin.dra.claims.nodes import real_nodes
 from kubeplug.plugin.dra.claims.records import WHOLE_CLAIM, Outcome, Record, Result
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 
 
 @dataclass(frozen=True)

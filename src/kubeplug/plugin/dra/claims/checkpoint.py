@@ -15,7 +15,7 @@ import msgspec
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.dra.changed_files import ChangedFiles
 from kubeplug.plugin.dra.claims.records import FORMAT, Outcome, Record
-from kubeplug.system.atomic import write_atomically
+from kubeplug.system.files import write_atomically
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)

@@ -16,21 +16,21 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim, Grant
 from kubeplug.model.validation import edits_problem
-from kubeplug.plugin import counters as tally
+from kubeplug.plugin import counters
 from kubeplug.plugin.dra.claims import allocation as claims
 from kubeplug.plugin.dra.claims.cdi import PreparedDevice
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.parameters import read_parameters
 from kubeplug.plugin.dra.claims.records import Record, Request
 from kubeplug.plugin.dra.claims.specs import Specs
-from kubeplug.plugin.dra.exclusion import exclusively
 from kubeplug.plugin.dra.other_api import OtherApi
 from kubeplug.plugin.dra.pool import Catalog
 from kubeplug.plugin.dra.quirks import Repeats
 from kubeplug.plugin.dra.validation import uncarried_edit
 from kubeplug.plugin.inventory.hooks import call_hook
 from kubeplug.plugin.inventory.inventory import Inventory
-from kubeplug.system.backoff import Backoff
+from kubeplug.system.locks import keys_locked
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
 
 # The kubelet repeats a failed prepare only after a minute, so a short outage is worth waiting out.
@@ -176,13 +176,13 @@ class Preparer:
     async def _run_prepare(self, record: Record) -> None:
         uid = record.claim.uid
         parameters = {r.name: read_parameters(self._driver, r) for r in record.requests if not r.admin_access}
-        async with exclusively(self._lock_file, claims.lock_keys(uid, record)):
+        async with keys_locked(self._lock_file, claims.lock_keys(uid, record)):
             if self._checkpoint.prepared(uid):
                 return
             self._require_set_up()
             async with AsyncExitStack() as stack:
                 if record.counter_sets:  # Overlapping devices have different locks.
-                    await stack.enter_async_context(exclusively(self._lock_file, [_COUNTERS_KEY]))
+                    await stack.enter_async_context(keys_locked(self._lock_file, [_COUNTERS_KEY]))
                 self._refuse_double_booking(record)
                 if (stored := self._checkpoint.record(uid)) is None:
                     self._checkpoint.remove_outcome(uid)
@@ -196,7 +196,7 @@ class Preparer:
                     edits = await self._edits(request, grant)
                     outcome = replace(outcome, edits=outcome.edits | {request.name: edits})
                     self._checkpoint.save_outcome(uid, outcome)
-                    tally.ALLOCATIONS.update({device.resource for device in grant.devices})
+                    counters.ALLOCATIONS.update({device.resource for device in grant.devices})
 
     async def _edits(self, request: Request, grant: Grant) -> Edits:
         if request.admin_access:
@@ -212,7 +212,7 @@ class Preparer:
     async def _run_release(self, claim: Claim, keys: Sequence[tuple[str, str]], *, only_unused: bool = False) -> bool:
         """False if a prepare has come between the choice of `keys` and now."""
         uid = claim.uid
-        async with exclusively(self._lock_file, keys):
+        async with keys_locked(self._lock_file, keys):
             record = self._checkpoint.record(uid)
             if not set(claims.lock_keys(uid, record)) <= set(keys):
                 return False

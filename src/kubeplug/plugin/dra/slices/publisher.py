@@ -9,12 +9,11 @@ from typing import NoReturn
 from kubeplug.cluster import api
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster
 from kubeplug.errors import KubeplugError, describe
-from kubeplug.plugin.dra.allowance import Allowance
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.plugin.dra.slices.writer import SliceWriter
-from kubeplug.system.backoff import Backoff
 from kubeplug.system.latest import Latest
+from kubeplug.system.ratelimit import Backoff, TokenBucket
 from kubeplug.system.tasks import first_of
 
 log = logging.getLogger(__name__)
@@ -51,8 +50,8 @@ class Publisher:
         self._after_error = Backoff(0.1, 10.0)
         self._after_change = Backoff(0.02, 1.0)
         self._spread = Backoff(*SPREAD)
-        self._updates = Allowance(WRITE_BURST, WRITE_INTERVAL)
-        self._repairs = Allowance(REPAIR_BURST, REPAIR_INTERVAL)
+        self._updates = TokenBucket(WRITE_BURST, WRITE_INTERVAL)
+        self._repairs = TokenBucket(REPAIR_BURST, REPAIR_INTERVAL)
         self._edited = False
         """Somebody else has written a slice, and may do so again. The kubelet only deletes."""
         self._warned_of_rival = False
@@ -93,7 +92,7 @@ class Publisher:
         return await self._registrations.changed_from(self._registrations.value, seconds)
 
     def _pause_for_rival(self) -> float:
-        pause = self._repairs.pause() if self._edited else 0.0
+        pause = self._repairs.delay() if self._edited else 0.0
         if pause and not self._warned_of_rival:
             self._warned_of_rival = True
             fix = "look for another instance with this node's name, or a controller"
@@ -115,7 +114,7 @@ class Publisher:
             rounds = self._writer.rounds
             done = await self._writer.try_sync(pool := self._pool.value)
             if self._writer.rounds > rounds:
-                (self._repairs if self._edited else self._updates).spend()
+                (self._repairs if self._edited else self._updates).take()
         self._published = pool
         return pool
 
@@ -130,7 +129,7 @@ class Publisher:
     async def _follow_pool(self, synced: Pool) -> NoReturn:
         while True:
             await self._pool.changed_from(synced)
-            await asyncio.sleep(self._updates.pause())
+            await asyncio.sleep(self._updates.delay())
             async with self._writing:
                 synced = await self._sync()
 

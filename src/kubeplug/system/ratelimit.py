@@ -1,0 +1,90 @@
+"""Limits on how often work runs, and on how much of it runs at once."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Backoff:
+    """Delays between attempts. They double from `first` to `longest`, less up to a quarter so that peers drift."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = self._delay = min(first, longest)
+        self._longest = longest
+
+    def next(self) -> float:
+        delay, self._delay = self._delay, min(self._delay * 2, self._longest)
+        return delay * random.uniform(0.75, 1.0)
+
+    def reset(self) -> None:
+        self._delay = self._first
+
+
+class TokenBucket:
+    """Allows `burst` actions at once, and then one each `interval` seconds."""
+
+    def __init__(self, burst: int, interval: float) -> None:
+        self._credit = (burst - 1) * interval
+        self._interval = interval
+        self._paid_until = 0.0
+
+    def delay(self) -> float:
+        """Returns the seconds until there is a token."""
+        return max(0.0, self._paid_until - self._credit - asyncio.get_running_loop().time())
+
+    def take(self, tokens: float = 1) -> None:
+        """Takes tokens without waiting for them, so the bucket may go into debt."""
+        self._paid_until = max(self._paid_until, asyncio.get_running_loop().time()) + tokens * self._interval
+
+
+class ConcurrencyLimiter:
+    """Lets `limit` tasks in at once, in order, so that a burst of work does not fill the event loop.
+
+    A task that stays for longer than `slow_after` seconds stops counting, so it holds up nobody.
+    """
+
+    def __init__(self, limit: int, slow_after: float) -> None:
+        self._free = asyncio.Semaphore(limit)
+        self._slow_after = slow_after
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        def free() -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                self._free.release()
+
+        await self._free.acquire()
+        timer = asyncio.get_running_loop().call_later(self._slow_after, free)
+        try:
+            await asyncio.sleep(0)  # Work that never waits would otherwise all run in one pass of the loop.
+            yield
+        finally:
+            free()
+
+
+class SingleFlight(Generic[T]):
+    """Runs one call at a time, and shares its result among all who asked before it began.
+
+    So no answer is older than its question. An exception reaches only one of the callers.
+    """
+
+    _result: T
+
+    def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
+        self._function = function
+        self._lock = asyncio.Lock()
+        self._begun = self._answered = 0
+
+    async def __call__(self) -> T:
+        too_early = self._begun
+        async with self._lock:
+            if self._answered <= too_early:
+                self._begun += 1
+                self._result = await self._function()
+                self._answered = self._begun
+            return self._result
