@@ -84,7 +84,7 @@ def _schema_keys(path, schema, definitions):
 def surface():
     schema = json.loads((SOURCE / "config/schema.json").read_text())
     chart = json.loads((PINNED.parents[1] / "deploy/helm/kubeplug/values.schema.json").read_text())
-    monitoring = "".join(path.read_text() for path in (SOURCE / "plugin/monitoring").glob("*.py"))
+    monitoring = "".join(path.read_text() for path in (SOURCE / "daemon/monitoring").glob("*.py"))
     return {
         *_python(),
         *_commands("kubeplug", main),

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kubeplug.plugin.monitoring.http import MAX_CONNECTIONS, bind, serve_http
+from kubeplug.daemon.monitoring.http import MAX_CONNECTIONS, bind, serve_http
 from kubeplug.wire.rpc import RpcError
 from tests.support.kubelet import Kubelet
 from tests.support.monitored import Monitored

@@ -87,8 +87,8 @@ def run(
     async def serve() -> None:
         async with AsyncExitStack() as stack:
             if listen:
-                from kubeplug.plugin.monitoring.http import bind, serve_http
-                from kubeplug.plugin.monitoring.routes import routes
+                from kubeplug.daemon.monitoring.http import bind, serve_http
+                from kubeplug.daemon.monitoring.routes import routes
 
                 listener = stack.enter_context(bind(listen))
             serving = await stack.enter_async_context(

@@ -4,11 +4,11 @@ from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from kubeplug.daemon.monitoring.http import Page, Routes
+from kubeplug.daemon.monitoring.metrics import Metrics
+from kubeplug.daemon.monitoring.readiness import reasons_not_ready
 from kubeplug.daemon.reload import Reloader
 from kubeplug.model.text import printable
-from kubeplug.plugin.monitoring.http import Page, Routes
-from kubeplug.plugin.monitoring.metrics import Metrics
-from kubeplug.plugin.monitoring.readiness import reasons_not_ready
 from kubeplug.plugin.serve import Serving
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
