@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from kubeplug import Capacity, CounterSet, Edits, Health, Taint, Version
 from kubeplug.cluster.api import EVENTS, NODES, RESOURCE_SLICES, Unavailable, slices_of
-from kubeplug.model.dra_names import dns_label, is_dns_label
+from kubeplug.model.dra_names import dns_label
+from kubeplug.model.names import DNS_LABEL
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.validation import Features
 from tests.plugin.dra.rig import DRIVER, NODE, Hooked
@@ -75,7 +76,7 @@ async def test_replicas_name_their_parent_and_an_id_may_repeat_across_resources(
 def test_any_ids_give_different_labels(ids):
     labels = set(map(dns_label, ids))
     assert len(labels) == len(ids)
-    assert all(map(is_dns_label, labels))
+    assert all(map(DNS_LABEL.fullmatch, labels))
 
 
 def test_names_never_change():
