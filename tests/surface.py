@@ -2,10 +2,11 @@
 
 import dataclasses
 import enum
-import importlib
+import importlib.util
 import inspect
 import json
 import re
+from importlib.metadata import distribution
 from pathlib import Path
 
 import click
@@ -14,10 +15,20 @@ import kubeplug
 from kubeplug.check.catalog import BY_ID
 from kubeplug.cli.main import main
 from tests.surface_json import json_keys
+from tests.surface_objects import documented_members, nvidia_variables
 
 PINNED = Path(__file__).with_name("surface.txt")
 SOURCE = Path(kubeplug.__file__).parent
 MODULES = ("kubeplug", "kubeplug.node", "kubeplug.testing")
+# The manual names these too. Of the drivers, only the name is public: their members are `Driver`'s.
+DOCUMENTED = {
+    "kubeplug.node.cdi": ("CdiError", "resolve_cdi"),
+    "kubeplug.node.api_server": ("private_api_server",),
+    "kubeplug.drivers.host": ("Host",),
+    "kubeplug.drivers.nvidia": ("Nvidia",),
+    "kubeplug.drivers.simulated": ("Simulated",),
+}
+PROTOCOLS = ("__enter__", "__aenter__", "__or__")
 
 
 def _parameters(name, function):
@@ -42,7 +53,9 @@ def _members(name, cls):
     yield from (f"{name}.{field.name}" for field in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()))
     for base in cls.__mro__:
         for key, value in vars(base).items() if base.__module__.startswith("kubeplug") else ():
-            if not key.startswith("_"):
+            if key in PROTOCOLS:
+                yield f"{name}.{key}"
+            elif not key.startswith("_"):
                 yield from _parameters(f"{name}.{key}", value) if inspect.isfunction(value) else [f"{name}.{key}"]
 
 
@@ -55,6 +68,23 @@ def _python():
                 yield from _members(name, value)
             elif inspect.isfunction(value):
                 yield from _parameters(name, value)
+
+
+def _documented():
+    for module, keys in DOCUMENTED.items():
+        for key in keys:
+            yield from _named(f"{module}.{key}", getattr(importlib.import_module(module), key))
+    for name, value in documented_members():
+        yield from _named(name, value)
+    for group in "console_scripts", "pytest11", "kubeplug.drivers":
+        entries = distribution("kubeplug").entry_points.select(group=group)
+        yield from (f"entry point {group} {entry.name}" for entry in entries if entry.load())
+    if importlib.util.find_spec("kubeplug.config.schema"):
+        yield "python -m kubeplug.config.schema"
+
+
+def _named(name, value):
+    return _parameters(name, value) if inspect.isroutine(value) else [name]
 
 
 def _commands(name, command):
@@ -85,14 +115,18 @@ def surface():
     schema = json.loads((SOURCE / "config/schema.json").read_text())
     chart = json.loads((PINNED.parents[1] / "deploy/helm/kubeplug/values.schema.json").read_text())
     monitoring = "".join(path.read_text() for path in (SOURCE / "daemon/monitoring").glob("*.py"))
+    alerts = (PINNED.parents[1] / "deploy/helm/kubeplug/files/alerts.yaml").read_text()
     return {
         *_python(),
+        *_documented(),
+        *nvidia_variables(),
         *_commands("kubeplug", main),
         *json_keys(),
         *(f"scenario {id}" for id in BY_ID),
         *_schema_keys("config ", schema, schema["definitions"]),
         *_schema_keys("chart ", chart, chart.get("definitions")),
         *(f"metric {name}" for name in re.findall(r'"((?:kubeplug|generic_device_plugin)_\w+)"', monitoring)),
+        *(f"alert {name}" for name in re.findall(r"alert: (\w+)", alerts)),
         *(f"route {path}" for path in re.findall(r'"(/\w+)":', monitoring)),
     }
 

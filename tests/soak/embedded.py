@@ -13,7 +13,7 @@ from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 from kubeplug.cluster.http import connect
 from kubeplug.errors import KubeplugError
 from kubeplug.node import Node
-from kubeplug.node.controlplane.envtest import private_api_server
+from kubeplug.node.api_server import private_api_server
 from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.node.releases import Timers
 from kubeplug.system.tasks import background
