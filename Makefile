@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# More than there are cores, since many tests wait for other processes.
+WORKERS ?= 4
 
 # The tests start many processes, and the benchmarks time them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +13,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kubeplug demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal
 
 lab:
 	tests/cluster/lab/install
