@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 from msgspec import inspect
 
-from kubeplug.config.document import Node
+from kubeplug.config.document import YamlNode, document_from_data
 from kubeplug.config.keys import Record, bare, description, fold, join, likely_intent
 from kubeplug.config.scalars import BOOLEANS, guess_scalar, read_scalar
 from kubeplug.errors import ConfigError
@@ -47,23 +47,28 @@ _COLLECTIONS: dict[type, type] = {
 class Unread:
     """A field's type for a section whose schema is known only later. No dataclass, or it would be a record."""
 
-    def __init__(self, node: Node, path: str) -> None:
+    def __init__(self, node: YamlNode, path: str) -> None:
         self.node = node
         self.path = path
 
 
-def convert(node: Node, schema: type[T], path: str = "", *, neighbour: Callable[[], type] | None = None) -> T:
+def convert(node: YamlNode, schema: type[T], path: str = "", *, neighbour: Callable[[], type] | None = None) -> T:
     """`path` is where `node` stands in its document. `neighbour` gives a schema whose keys may stray into this one."""
     kind = inspect.type_info(schema)
     value: T = _Converter(kind, path, neighbour).value(node, kind, path)
     return value
 
 
-def error_at(node: Node, path: str, problem: str) -> ConfigError:
+def convert_data(data: object, schema: type[T], source: str, path: str = "") -> T:
+    """Types plain Python or JSON data as `convert` types a file. Errors start with `source`."""
+    return convert(document_from_data(data, source), schema, path)
+
+
+def error_at(node: YamlNode, path: str, problem: str) -> ConfigError:
     return ConfigError(": ".join(part for part in (node.place, path, problem) if part))
 
 
-def _mismatch(node: Node, path: str, expected: str) -> ConfigError:
+def _mismatch(node: YamlNode, path: str, expected: str) -> ConfigError:
     shapes = {list: "a list", dict: "a mapping", type(None): "nothing"}
     found = shapes.get(type(node.value)) or repr(str(node.value)[:80])
     return error_at(node, path, f"expected {expected}, found {found}")
@@ -80,7 +85,7 @@ class _Converter:
     def _everything(self) -> inspect.Type:
         return inspect.UnionType((self._root, inspect.type_info(self._neighbour()))) if self._neighbour else self._root
 
-    def value(self, node: Node, annotated: inspect.Type, path: str) -> Any:
+    def value(self, node: YamlNode, annotated: inspect.Type, path: str) -> Any:
         kind = bare(annotated)
         match kind:
             case inspect.CustomType() if kind.cls is Unread:
@@ -95,7 +100,7 @@ class _Converter:
                 return self._collection(node, kind, path)
             case inspect.DictType():
                 return {
-                    self.value(Node(key, item.source, item.line), kind.key_type, path): self.value(
+                    self.value(YamlNode(key, item.source, item.line), kind.key_type, path): self.value(
                         item, kind.value_type, join(path, key)
                     )
                     for key, item in _entries(node, path).items()
@@ -107,7 +112,7 @@ class _Converter:
         except ValueError as expected:
             raise _mismatch(node, path, str(expected)) from None
 
-    def _union(self, node: Node, kind: inspect.UnionType, path: str) -> Any:
+    def _union(self, node: YamlNode, kind: inspect.UnionType, path: str) -> Any:
         if node.value is None and kind.includes_none:
             return None
         members = [member for member in kind.types if not isinstance(member, inspect.NoneType)]
@@ -122,7 +127,7 @@ class _Converter:
                     continue
             raise
 
-    def _collection(self, node: Node, kind: inspect.CollectionType, path: str) -> Any:
+    def _collection(self, node: YamlNode, kind: inspect.CollectionType, path: str) -> Any:
         items = node.value if isinstance(node.value, list) else [node]
         # A dash whose item has been commented out leaves an empty one.
         values = [
@@ -136,7 +141,7 @@ class _Converter:
             raise error_at(node, path, f"has {len(values)} entries; give at most {kind.max_length}")
         return _COLLECTIONS.get(type(kind), tuple)(values)
 
-    def _record(self, node: Node, kind: Record, path: str) -> Any:
+    def _record(self, node: YamlNode, kind: Record, path: str) -> Any:
         shorthand = getattr(kind.cls, "shorthand_key", None)
         entries = {shorthand: node} if shorthand and isinstance(node.value, str) else _entries(node, path)
         fields = {fold(field.encode_name): field for field in kind.fields}
@@ -161,7 +166,7 @@ class _Converter:
         except (ValueError, ConfigError) as error:
             raise error_at(node, path, str(error)) from error
 
-    def _unknown_key(self, key: str, item: Node, kind: Record, path: str) -> None:
+    def _unknown_key(self, key: str, item: YamlNode, kind: Record, path: str) -> None:
         holds_back = _holds_back(key, item)
         if key.startswith("x-") or ((kind.cls, key) in self._ignored and not holds_back):
             return
@@ -183,7 +188,7 @@ class _Converter:
         log.warning("%s", error_at(item, place, f"unknown key, ignored; {advice}"))
 
 
-def _holds_back(key: str, item: Node) -> bool:
+def _holds_back(key: str, item: YamlNode) -> bool:
     """Whether it reads like `exclude: /dev/sda` or `enabled: false`."""
     word, text = fold(key), item.value.strip() if isinstance(item.value, str) else ""
     if word in _SWITCHES:
@@ -191,11 +196,11 @@ def _holds_back(key: str, item: Node) -> bool:
     return word.startswith(_EXCLUSIONS) and bool(item.value)
 
 
-def _trimmed(node: Node) -> Node:
+def _trimmed(node: YamlNode) -> YamlNode:
     return replace(node, value=node.value.strip() or None) if isinstance(node.value, str) else node
 
 
-def _entries(node: Node, path: str) -> dict[str, Node]:
+def _entries(node: YamlNode, path: str) -> dict[str, YamlNode]:
     if node.value is None:
         return {}
     if not isinstance(node.value, dict):
@@ -203,7 +208,7 @@ def _entries(node: Node, path: str) -> dict[str, Node]:
     return node.value
 
 
-def _distance(node: Node, kind: inspect.Type) -> int:
+def _distance(node: YamlNode, kind: inspect.Type) -> int:
     """How far a union's member is from the node's shape. Plain text fits any scalar, so it comes late."""
     if isinstance(kind, inspect.CollectionType):
         return 0 if isinstance(node.value, list) else 3
@@ -216,7 +221,7 @@ def _distance(node: Node, kind: inspect.Type) -> int:
     return 1 if not isinstance(kind, inspect.BoolType) or not node.value.isdigit() else 2
 
 
-def _free_form(node: Node) -> Any:
+def _free_form(node: YamlNode) -> Any:
     if isinstance(node.value, list):
         return [_free_form(item) for item in node.value]
     if isinstance(node.value, dict):

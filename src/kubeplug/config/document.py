@@ -4,7 +4,7 @@ YAML's own typing would turn the USB ID `0403` into 259 and `no` into False, so 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,10 +26,10 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class YamlNode:
     """Compares by what it says, not by where it stands."""
 
-    value: "str | list[Node] | dict[str, Node] | None"
+    value: "str | list[YamlNode] | dict[str, YamlNode] | None"
     source: str = field(compare=False)
     """A file's name, a flag or a variable."""
     line: int | None = field(default=None, compare=False)
@@ -40,7 +40,7 @@ class Node:
         return f"{self.source}:{self.line}" if self.line else self.source
 
 
-def read_document(path: Path) -> Node:
+def read_document(path: Path) -> YamlNode:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -49,7 +49,7 @@ def read_document(path: Path) -> Node:
     return parse_document(content, str(path))
 
 
-def parse_document(content: bytes, source: str) -> Node:
+def parse_document(content: bytes, source: str) -> YamlNode:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{source}: larger than the limit of 1 MiB; check that it is the right file")
     try:
@@ -58,6 +58,18 @@ def parse_document(content: bytes, source: str) -> Node:
         raise ConfigError(_explain_syntax(error, content, source)) from error
     except yaml.YAMLError as error:
         raise ConfigError(f"{source}: not text in UTF-8, or has control characters; save it as UTF-8") from error
+
+
+def document_from_data(data: object, source: str, depth: int = 1) -> YamlNode:
+    """Makes the same tree from plain Python or JSON data, which has no lines."""
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{source}: {_TOO_DEEP}")
+    if isinstance(data, Mapping):
+        return YamlNode({str(key): document_from_data(item, source, depth + 1) for key, item in data.items()}, source)
+    if isinstance(data, list | tuple):
+        return YamlNode([document_from_data(item, source, depth + 1) for item in data], source)
+    text = str(data).lower() if isinstance(data, bool) else str(data)
+    return YamlNode(None if data is None else text, source, quoted=isinstance(data, str))
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes, source: str) -> str:
@@ -84,12 +96,12 @@ class _Builder:
     def __init__(self, source: str, events: Iterator[yaml.Event]) -> None:
         self._source = source
         self._events = events
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        self._anchors: dict[str, tuple[YamlNode, int, int]] = {}
         self._values = 0
         self._deepest = 0
 
-    def document(self) -> Node:
-        found = Node(None, self._source)
+    def document(self) -> YamlNode:
+        found = YamlNode(None, self._source)
         for event in self._events:
             if isinstance(event, yaml.NodeEvent) and (node := self._node(event, 1)).value is not None:
                 if found.value is not None:
@@ -97,9 +109,9 @@ class _Builder:
                 found = node
         return found
 
-    def _node(self, event: yaml.Event, depth: int) -> Node:
+    def _node(self, event: yaml.Event, depth: int) -> YamlNode:
         assert isinstance(event, yaml.NodeEvent)
-        node = Node(None, self._source, event.start_mark.line + 1 if event.start_mark else None)
+        node = YamlNode(None, self._source, event.start_mark.line + 1 if event.start_mark else None)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise ConfigError(
@@ -122,7 +134,7 @@ class _Builder:
         self._deepest = max(self._deepest, deepest_before)
         return node
 
-    def _count(self, node: Node, values: int, depth: int) -> None:
+    def _count(self, node: YamlNode, values: int, depth: int) -> None:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
@@ -132,13 +144,13 @@ class _Builder:
                 f"{node.place}: more than the limit of {MAX_VALUES:,} values, with aliases expanded; use fewer"
             )
 
-    def _children(self, depth: int) -> Iterator[Node]:
+    def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+    def _mapping(self, depth: int) -> dict[str, YamlNode]:
+        entries: dict[str, YamlNode] = {}
+        inherited: dict[str, YamlNode] = {}
         children = self._children(depth)
         for key, value in zip(children, children, strict=True):
             if not isinstance(key.value, str):

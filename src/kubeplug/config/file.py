@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from kubeplug.config.classes import find_driver_class
 from kubeplug.config.convert import Unread, convert, error_at
-from kubeplug.config.document import Node, read_document
+from kubeplug.config.document import YamlNode, read_document
 from kubeplug.config.keys import fold
 from kubeplug.driver import Api
 
@@ -72,12 +72,12 @@ def _files_in(directory: Path) -> Iterator[Path]:
     return (directory / name for name in _NAMES if os.path.isfile(directory / name))
 
 
-def _own_keys(document: Node) -> set[str]:
+def _own_keys(document: YamlNode) -> set[str]:
     keys = document.value if isinstance(document.value, dict) else ()
     return {fold(key) for key in keys} & {"device", "devices", "drivers"}
 
 
-def read_config(document: Node) -> ConfigFile:
+def read_config(document: YamlNode) -> ConfigFile:
     entries = document.value if isinstance(document.value, dict) else {}
     marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
     if not marks:
@@ -89,12 +89,16 @@ def read_config(document: Node) -> ConfigFile:
             f"marks NVIDIA's format, which has no `{min(ours)}`; remove it, and put any NVIDIA settings under "
             "drivers: [{use: nvidia, options: ...}]",
         )
-    versioned = replace(document, value={"version": Node("v1", document.source)} | entries)  # As its plugin assumes.
+    versioned = replace(
+        document, value={"version": YamlNode("v1", document.source)} | entries
+    )  # As its plugin assumes.
     return ConfigFile(drivers=(DriverSection(use=NVIDIA_DRIVER, options=Unread(versioned, "")),))
 
 
-def read_run_defaults(document: Node) -> RunDefaults:
+def read_run_defaults(document: YamlNode) -> RunDefaults:
     """Reads nothing else and so warns of nothing, for use before the log is set up."""
     entries = document.value if isinstance(document.value, dict) else {}
     wanted = {fold(name) for name in RunDefaults.__struct_fields__}
-    return convert(Node({key: entries[key] for key in entries if fold(key) in wanted}, document.source), RunDefaults)
+    return convert(
+        YamlNode({key: entries[key] for key in entries if fold(key) in wanted}, document.source), RunDefaults
+    )

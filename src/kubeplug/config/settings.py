@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kubeplug.config.convert import Unread, convert, error_at
-from kubeplug.config.document import Node, parse_document, read_document
+from kubeplug.config.document import YamlNode, parse_document, read_document
 from kubeplug.config.file import HOST_DRIVER, ConfigFile, DriverSection, default_config, read_config
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
@@ -26,7 +26,7 @@ class Flags:
     domain: str | None = None
     api: Api | None = None
     host_root: Path = Path("/")
-    piped_config: Node | None = None
+    piped_config: YamlNode | None = None
     """What `config` held, if it is a pipe that has been read."""
 
 
@@ -36,7 +36,7 @@ class DriverEntry:
 
     use: str
     api: Api
-    options: Node
+    options: YamlNode
     options_path: str = field(default="", compare=False)
     directory: Path = field(default_factory=Path)
     """Where a relative `file.py:Class` starts."""
@@ -85,13 +85,13 @@ def load_settings(flags: Flags) -> Settings:
     )
 
 
-def _parse_flag(name: str, values: Sequence[str]) -> list[Node]:
+def _parse_flag(name: str, values: Sequence[str]) -> list[YamlNode]:
     labels = [name] if len(values) == 1 else [f"{name} #{number + 1}" for number in range(len(values))]
     return [parse_document(os.fsencode(text), label) for text, label in zip(values, labels, strict=True)]
 
 
-def _domain(flags: Flags, file: ConfigFile) -> Node | None:
-    node = Node(flags.domain, "--domain") if flags.domain else file.domain.node if file.domain else None
+def _domain(flags: Flags, file: ConfigFile) -> YamlNode | None:
+    node = YamlNode(flags.domain, "--domain") if flags.domain else file.domain.node if file.domain else None
     if node and (problem := domain_problem(convert(node, str, "domain"))):
         raise error_at(node, "domain", problem)
     return node
@@ -107,7 +107,7 @@ def _host_entries(flags: Flags, file: ConfigFile, api: Api) -> list[DriverEntry]
                 blank, "", "is empty; give it a device, as in '{name: fuse, groups: [{paths: [/dev/fuse]}]}'"
             )
         listed = [item for node in parsed for item in (node.value if isinstance(node.value, list) else [node])]
-        devices = Node(listed, "--device")
+        devices = YamlNode(listed, "--device")
     elif file.devices and file.devices.node.value:
         devices = file.devices.node
     else:
@@ -117,7 +117,7 @@ def _host_entries(flags: Flags, file: ConfigFile, api: Api) -> list[DriverEntry]
 
 def _driver_entries(flags: Flags, file: ConfigFile, api: Api) -> list[DriverEntry]:
     def entry(section: DriverSection, source: str, directory: Path) -> DriverEntry:
-        options = section.options or Unread(Node(None, source), "options")
+        options = section.options or Unread(YamlNode(None, source), "options")
         return DriverEntry(
             use=section.use,
             api=section.api or api,
@@ -143,7 +143,7 @@ def _quote_plain(values: Sequence[str]) -> list[str]:
     return [text if text.lstrip().startswith(("{", "use:")) else "'" + text.replace("'", "''") + "'" for text in values]
 
 
-def _with_domain(entry: DriverEntry, domain: Node | None) -> DriverEntry:
+def _with_domain(entry: DriverEntry, domain: YamlNode | None) -> DriverEntry:
     if entry.use != HOST_DRIVER or domain is None or not isinstance(entry.options.value, dict):
         return entry
     return replace(entry, options=replace(entry.options, value={"domain": domain} | entry.options.value))

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from kubeplug.config.document import Node
+from kubeplug.config.document import YamlNode
 from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.manifests.sections import LABEL, SUBDOMAIN, Section
 from kubeplug.node.pods import ClaimSpec, OpaqueConfig, PodClaim
@@ -29,7 +29,7 @@ class Companions:
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], Section] = {}
 
-    def add(self, document: Node) -> bool:
+    def add(self, document: YamlNode) -> bool:
         """False if it is of another kind."""
         if (kind := Section(document, "").text("kind")) not in _KINDS:
             return False

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from kubeplug.config.document import MAX_BYTES, Node, parse_document
+from kubeplug.config.document import MAX_BYTES, YamlNode, parse_document
 from kubeplug.errors import ConfigError
 from kubeplug.node.manifests.sections import Section
 
@@ -11,7 +11,7 @@ _MOST_DOCUMENTS = 64
 _SEPARATOR = re.compile(rb"^---(?=\s|\Z)", re.MULTILINE)
 
 
-def parse_documents(content: bytes, source: str) -> list[Node]:
+def parse_documents(content: bytes, source: str) -> list[YamlNode]:
     """The documents of a YAML file, or the items of a List, with their lines in the whole file."""
     starts = [found.start() for found in _SEPARATOR.finditer(content)] if len(content) <= MAX_BYTES else []
     if len(starts) > _MOST_DOCUMENTS:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kubeplug.config.convert import Unread, error_at
-from kubeplug.config.document import Node
+from kubeplug.config.document import YamlNode
 from kubeplug.config.keys import join
 from kubeplug.errors import ConfigError
 from kubeplug.node.manifests.claims import Companions
@@ -14,7 +14,7 @@ from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimUse, ContainerSpec, PodCl
 _UID = re.compile(r"[-A-Za-z0-9]{1,64}")
 
 
-def read_manifests(documents: Sequence[Node]) -> PodSpec:
+def read_manifests(documents: Sequence[YamlNode]) -> PodSpec:
     """One Pod, with the ResourceClaims, templates and DeviceClasses that it needs."""
     companions = Companions()
     pods = [document for document in documents if not companions.add(document)]
@@ -25,7 +25,7 @@ def read_manifests(documents: Sequence[Node]) -> PodSpec:
     return specs[0]
 
 
-def read_manifest(document: Node, companions: Companions | None = None) -> PodSpec:
+def read_manifest(document: YamlNode, companions: Companions | None = None) -> PodSpec:
     top = Section(document, "", ("apiVersion", "kind", "metadata", "spec"), misplaced=("containers",))
     for key, expected in ("kind", "Pod"), ("apiVersion", "v1"):
         if (found := top.text(key) or expected) != expected:

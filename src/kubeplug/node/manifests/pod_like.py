@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from kubeplug.config.document import Node
+from kubeplug.config.document import YamlNode, document_from_data
 from kubeplug.errors import ConfigError
 from kubeplug.model.grant import Claim
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.controlplane.shorthand import UNNAMED
 from kubeplug.node.manifests.pod import read_manifest, read_manifests
-from kubeplug.node.manifests.sections import LABEL, Section, checked_name, checked_object_name, tree
+from kubeplug.node.manifests.sections import LABEL, Section, checked_name, checked_object_name
 from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 
 PodLike = PodSpec | Mapping[str, Any] | str | Request | Claim | Sequence[Request | Claim] | Sequence[Mapping[str, Any]]
@@ -33,13 +33,13 @@ def pod_spec(pod: PodLike, name: str | None = None) -> PodSpec:
     elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Request | Claim) for item in pod):
         pod = _claiming_pod(pod)
     elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Mapping) for item in pod):
-        pod = _checked_spec(read_manifests([tree(item) for item in pod]))
+        pod = _checked_spec(read_manifests([document_from_data(item, "pod") for item in pod]))
     elif not isinstance(pod, Mapping):
         raise ConfigError(f"a pod is a manifest or counts such as {{'example.com/gpu': 1}}, not {type(pod).__name__}")
     elif pod.keys() & {"spec", "kind", "apiVersion", "metadata"}:
-        pod = read_manifest(tree(pod))
+        pod = read_manifest(document_from_data(pod, "pod"))
     else:
-        pod = PodSpec([ContainerSpec("app", Section(tree(pod), "").counts())])
+        pod = PodSpec([ContainerSpec("app", Section(document_from_data(pod, "pod"), "").counts())])
     return pod if name is None else replace(pod, name=checked_object_name(name, "pod"))
 
 
@@ -48,7 +48,7 @@ def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
     names = [request.name for request in requests]
     for request in requests:
         for part in request.name.split("/", 1):
-            checked_name(Node(part, "request"), "name", LABEL)
+            checked_name(YamlNode(part, "request"), "name", LABEL)
         if names.count(request.name) > 1:
             raise ConfigError(f"two requests are named {request.name!r}; give each its own name")
         if request.count < 1:
@@ -106,7 +106,10 @@ def _checked_spec(spec: PodSpec) -> PodSpec:
         for claim in spec.claims
     ]
     containers = [
-        replace(container, limits=Section(tree(container.limits), f"containers[{index}].limits").counts())
+        replace(
+            container,
+            limits=Section(document_from_data(container.limits, "pod"), f"containers[{index}].limits").counts(),
+        )
         for index, container in enumerate(spec.containers)
     ]
     containers.sort(key=lambda container: container.role == Role.APP)

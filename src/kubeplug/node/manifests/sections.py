@@ -1,14 +1,14 @@
 """Reads parts of Kubernetes manifests, with errors that name the line and the field."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypeVar
 
 from kubeplug.config.convert import Unread, convert, error_at
-from kubeplug.config.document import MAX_DEPTH, Node
+from kubeplug.config.document import YamlNode
 from kubeplug.config.keys import join
 from kubeplug.errors import ConfigError
 from kubeplug.model.names import resource_name_problem
@@ -25,7 +25,7 @@ _NATIVE = re.compile(r"cpu|memory|ephemeral-storage|hugepages-.*|.*kubernetes\.i
 class Section:
     """A mapping. A Pod has many keys that we skip, so only a near miss of `keys` is an error."""
 
-    def __init__(self, node: Node, path: str, keys: Collection[str] = (), misplaced: Collection[str] = ()) -> None:
+    def __init__(self, node: YamlNode, path: str, keys: Collection[str] = (), misplaced: Collection[str] = ()) -> None:
         self._node, self._path = node, path
         self.entries = convert(node, dict[str, Unread], path)
         for key in self.entries:
@@ -34,7 +34,7 @@ class Section:
             if key not in keys and (meant := get_close_matches(key, keys, 1, 0.82)):
                 raise self.error(key, f"unknown key; did you mean {meant[0]!r}?")
 
-    def _child(self, key: str) -> Node:
+    def _child(self, key: str) -> YamlNode:
         return self.entries[key].node if key in self.entries else replace(self._node, value=None)
 
     def error(self, key: str, problem: str) -> ConfigError:
@@ -98,21 +98,11 @@ def _whole_number(quantity: str) -> int | None:
 
 
 def checked_object_name(name: str, source: str) -> str:
-    return checked_name(Node(name, source), "name", SUBDOMAIN)
+    return checked_name(YamlNode(name, source), "name", SUBDOMAIN)
 
 
-def checked_name(node: Node, path: str, rule: re.Pattern[str]) -> str:
+def checked_name(node: YamlNode, path: str, rule: re.Pattern[str]) -> str:
     if not rule.fullmatch(name := str(node.value)):
         advice = "use up to 63 lower-case letters, digits and '-', with a letter or digit first and last"
         raise error_at(node, path, f"{name[:80]!r} is not a valid name; {advice}")
     return name
-
-
-def tree(value: object, depth: int = 0) -> Node:
-    if depth > MAX_DEPTH:
-        raise ConfigError(f"pod: nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
-    if isinstance(value, Mapping):
-        return Node({str(key): tree(item, depth + 1) for key, item in value.items()}, "pod")
-    if isinstance(value, list | tuple):
-        return Node([tree(item, depth + 1) for item in value], "pod")
-    return Node(None if value is None else str(value), "pod", quoted=isinstance(value, str))

@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import inspect
 
-from kubeplug.config.convert import convert
-from kubeplug.config.document import MAX_DEPTH, Node
+from kubeplug.config.convert import convert_data
 from kubeplug.driver import Driver
 from kubeplug.errors import ConfigError
 from kubeplug.plugin.dra.claims.records import Request
@@ -24,19 +23,7 @@ def read_parameters(driver: Driver, request: Request) -> Any:
         declared = {field.encode_name.replace("_", "").lower() for field in fields}
         parameters = {key: item for key, item in parameters.items() if key not in _TYPE_KEYS or key.lower() in declared}
     if schema is not None:
-        return convert(_as_node(parameters, source, MAX_DEPTH), schema, "parameters")
+        return convert_data(parameters, schema, source, "parameters")
     if parameters:
         raise ConfigError(f"{source}: {driver.name} takes no parameters; remove {json.dumps(parameters):.200}")
     return None
-
-
-def _as_node(value: object, source: str, depth_left: int) -> Node:
-    if not depth_left:
-        raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
-    if isinstance(value, dict):
-        return Node({key: _as_node(item, source, depth_left - 1) for key, item in value.items()}, source)
-    if isinstance(value, list):
-        return Node([_as_node(item, source, depth_left - 1) for item in value], source)
-    if value is None or isinstance(value, str):
-        return Node(value, source, quoted=value is not None)
-    return Node(json.dumps(value), source)
