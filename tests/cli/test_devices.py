@@ -15,7 +15,7 @@ def machine(tmp_path):
 
 @pytest.fixture
 def devices(machine, monkeypatch):
-    monkeypatch.setattr("kubeplug.config.file.SYSTEM_DIRECTORIES", ())
+    monkeypatch.setattr("kubeplug.config.settings.SYSTEM_DIRECTORIES", ())
     monkeypatch.setattr(logging.root, "handlers", [])
     levels = {
         logger: logger.level for logger in (logging.root, logging.getLogger("kubeplug.plugin.inventory.changelog"))

@@ -4,8 +4,7 @@ import pytest
 
 from kubeplug.errors import ConfigError
 from kubeplug.node import Request
-from kubeplug.node.manifests.documents import parse_documents
-from kubeplug.node.manifests.pod import read_manifests
+from kubeplug.node.manifests.pod import parse_documents, read_manifests
 from kubeplug.node.manifests.pod_like import pod_spec
 
 MANIFEST = """\

@@ -24,8 +24,8 @@ from msgspec import inspect
 
 from kubeplug.config.document import YamlNode, document_from_data
 from kubeplug.config.keys import Record, bare, description, fold, join, likely_intent
-from kubeplug.config.scalars import BOOLEANS, guess_scalar, read_scalar
 from kubeplug.errors import ConfigError
+from kubeplug.model.scalars import BOOLEANS, guess_scalar, read_scalar
 
 log = logging.getLogger(__name__)
 

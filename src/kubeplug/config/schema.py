@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import NODEFAULT, inspect
 
 from kubeplug.config.classes import BUILT_IN, find_driver_class
-from kubeplug.config.file import HOST_DRIVER, NVIDIA_DRIVER, ConfigFile
 from kubeplug.config.keys import Record, bare, description
+from kubeplug.config.settings import HOST_DRIVER, NVIDIA_DRIVER, ConfigFile
 
 SCHEMA_FILE = Path(__file__).with_name("schema.json")
 

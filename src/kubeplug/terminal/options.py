@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from kubeplug.config.document import read_document
-from kubeplug.config.file import read_run_defaults
-from kubeplug.config.settings import Flags, find_config
+from kubeplug.config.settings import Flags, find_config, read_run_defaults
 from kubeplug.daemon.logs import LEVELS
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError

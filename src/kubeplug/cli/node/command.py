@@ -157,8 +157,7 @@ def admit(pod: tuple[str, ...], root: Path | None, name: str | None, timeout: fl
 
 def _read_pod(words: tuple[str, ...], name: str | None) -> "PodSpec":
     from kubeplug.config.document import MAX_BYTES
-    from kubeplug.node.manifests.documents import parse_documents
-    from kubeplug.node.manifests.pod import read_manifests
+    from kubeplug.node.manifests.pod import parse_documents, read_manifests
     from kubeplug.node.manifests.pod_like import pod_spec
 
     if words == ("-",):
