@@ -18,6 +18,7 @@ from kubeplug.node.context import Context
 from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.controller import ControlPlane, run_control_plane
+from kubeplug.node.controlplane.podobjects import pod_object
 from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.node.controlplane.shorthand import with_named_claims
 from kubeplug.node.controlplane.slices import Slices
@@ -161,13 +162,13 @@ class Node(NodeView):
         """Puts a pod on the node without waiting for it."""
         spec = pod_spec(pod, name)
         unused = (f"pod-{number}" for number in self._pod_numbers if f"pod-{number}" not in self._pods)
-        spec = replace(spec, name=spec.name or next(unused), uid=spec.uid or str(uuid4()))
-        spec = with_named_claims(spec, self._dra_selector)
+        submitted = replace(spec, name=spec.name or next(unused), uid=spec.uid or str(uuid4()))
+        spec = with_named_claims(submitted, self._dra_selector)
         self._check_unique(spec)
         self._check_resources(spec)
         self._pods[spec.key] = record = PodRecord(spec)
         if spec.claims:
-            self._plane.tend(record, self._bind)
+            self._plane.tend(record, pod_object(submitted, spec, self.node_name), self._bind)
         else:
             self._bind(record)
         return self.pod(spec.key)

@@ -56,6 +56,7 @@ _GATES_THAT_ARE_OFF = {
     "DRAPartitionableDevices": range(33, 36),
     "DRADeviceTaints": range(33, 36),
     "DRAConsumableCapacity": range(34, 36),
+    "DRAExtendedResource": range(34, 36),
 }
 
 

@@ -89,7 +89,8 @@ class MemoryCluster:
         metadata = body["metadata"]
         if not metadata.get("name") and (prefix := metadata.get("generateName")):
             metadata["name"] = prefix[:58] + uuid.uuid4().hex[:5]
-        metadata["uid"] = str(uuid.uuid4())
+        if kind != api.PODS or "uid" not in metadata:  # `Node.submit` has told its caller the pod's UID already.
+            metadata["uid"] = str(uuid.uuid4())
         if kind == api.RESOURCE_CLAIMS:
             body["status"] = {}
         admit(kind, body, None, self.features)

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, ApiError, NotFound, Object
+from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, ApiError, Conflict, Forbidden, Invalid, NotFound, Object
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.podobjects import create_pod, delete_pod, generated_claim_metadata
 from kubeplug.node.controlplane.scheduler import Scheduler, results_of
 from kubeplug.node.controlplane.slices import resource_of
 from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, PodClaim, PodSpec, Rejection
@@ -26,11 +27,16 @@ class ControlPlane:
         self.scheduler = Scheduler(context.cluster, context.node_name)
         self._made: dict[tuple[str, str], bool] = {}
         """The claims that we created, and whether each came with a pod."""
+        self._pod_objects: dict[str, Object | None] = {}
+        """By the pod's key. None if the server refused it."""
         self._freed = Latest(0)
         self._one_pod_at_a_time = asyncio.Lock()
 
-    async def create_claim(self, name: str, requests: Sequence[Request], namespace: str = DEFAULT_NAMESPACE) -> Claim:
-        claim = await self.scheduler.create_claim(name, requests, namespace=namespace)
+    async def create_claim(
+        self, name: str, requests: Sequence[Request], namespace: str, pod: Object | None = None
+    ) -> Claim:
+        metadata = generated_claim_metadata(pod, name) if pod else {}
+        claim = await self.scheduler.create_claim(name, requests, namespace=namespace, metadata=metadata)
         self._made[namespace, name] = False
         self._context.timeline.touch()
         return Claim(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
@@ -40,15 +46,17 @@ class ControlPlane:
         self._made.pop((namespace, name), None)
         self._freed.set(self._freed.value + 1)
 
-    def tend(self, pod: PodRecord, on_scheduled: Callable[[PodRecord], None]) -> None:
-        """Reserves the pod's claims, and once the kubelet has finished with it, frees them and forgets the pod."""
-        self._spawn(self._tend(pod, on_scheduled))
+    def tend(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
+        """Creates the Pod `body` and reserves its claims. Undoes both once the kubelet has finished with the pod."""
+        self._spawn(self._tend(pod, body, on_scheduled))
 
-    async def _tend(self, pod: PodRecord, on_scheduled: Callable[[PodRecord], None]) -> None:
+    async def _tend(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
         while not pod.scheduled and not pod.finished.is_set():
             seen = self._news()
             try:
-                results = await self._reserve(pod.spec)
+                async with self._one_pod_at_a_time:
+                    await self._create_pod(pod, body)
+                    results = await self._reserve(pod.spec)
             except KubeplugError as error:
                 self._report(pod, Rejection(str(error), "Unschedulable"))
                 await first_of(self._wait_for_news(seen), pod.finished.wait())
@@ -92,27 +100,41 @@ class ControlPlane:
                 )
         return True
 
+    async def _create_pod(self, pod: PodRecord, body: Object) -> None:
+        """The pod takes the UID that the server gives it. A refusal only warns, as most drivers read no Pod."""
+        if (key := pod.spec.key) in self._pod_objects:
+            return
+        try:
+            self._pod_objects[key] = stored = await create_pod(self._cluster, body)
+            pod.spec = replace(pod.spec, uid=stored["metadata"]["uid"])
+        except (Forbidden, Invalid, Conflict) as error:
+            self._pod_objects[key] = None
+            self._context.timeline.warn(f"pod/{key}", f"runs without a Pod object, which a driver may miss: {error}")
+
     async def _reserve(self, pod: PodSpec) -> list[Object]:
-        """All of its claims, or none. Returns their results."""
+        """Reserves all of its claims, or none. Returns their results."""
         results = []
-        async with self._one_pod_at_a_time:
-            try:
+        try:
+            for claim in pod.claims:
+                if claim.spec and (pod.namespace, claim.claim_name) not in self._made:
+                    requests = self._requests(claim.spec)
+                    await self.create_claim(claim.claim_name, requests, pod.namespace, self._pod_objects[pod.key])
+                    self._made[pod.namespace, claim.claim_name] = True
+                results += results_of(
+                    await self.scheduler.reserve(claim.claim_name, pod.name, pod.uid, namespace=pod.namespace)
+                )
+        except KubeplugError:
+            with suppress(ApiError):
                 for claim in pod.claims:
-                    if claim.spec and (pod.namespace, claim.claim_name) not in self._made:
-                        await self.create_claim(claim.claim_name, self._requests(claim.spec), pod.namespace)
-                        self._made[pod.namespace, claim.claim_name] = True
-                    results += results_of(
-                        await self.scheduler.reserve(claim.claim_name, pod.name, pod.uid, namespace=pod.namespace)
-                    )
-            except KubeplugError:
-                with suppress(ApiError):
-                    for claim in pod.claims:
-                        await self._unreserve(pod, claim)
-                raise
+                    await self._unreserve(pod, claim)
+            raise
         return results
 
     async def _free(self, pod: PodSpec) -> None:
         async with self._one_pod_at_a_time:
+            if stored := self._pod_objects.get(pod.key):
+                await delete_pod(self._cluster, stored)
+            self._pod_objects.pop(pod.key, None)
             others = [record.spec for record in self._pods.values() if record.spec is not pod]
             wanted = {(other.namespace, claim.claim_name) for other in others for claim in other.claims}
             for claim in pod.claims:
@@ -154,6 +176,8 @@ class ControlPlane:
         """An API server may outlive us, and the next node on it needs the devices."""
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_TIME_TO_TIDY):
+                for stored in filter(None, self._pod_objects.values()):
+                    await delete_pod(self._cluster, stored)
                 for namespace, name in list(self._made):
                     await self.delete_claim(name, namespace)
                 if node:

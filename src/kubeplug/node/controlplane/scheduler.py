@@ -39,8 +39,11 @@ class Scheduler:
     async def devices(self) -> list[PublishedDevice]:
         return published_devices((await self.cluster.list(RESOURCE_SLICES, fields=slices_of(self.node))).items)
 
-    async def create_claim(self, name: str, requests: Sequence[Request], *, namespace: str = "default") -> Object:
-        body = {"metadata": {"name": name, "namespace": namespace}, "spec": {"devices": {"requests": _spec(requests)}}}
+    async def create_claim(
+        self, name: str, requests: Sequence[Request], *, namespace: str = "default", metadata: Object | None = None
+    ) -> Object:
+        metadata = {"name": name, "namespace": namespace} | (metadata or {})
+        body = {"metadata": metadata, "spec": {"devices": {"requests": _spec(requests)}}}
         claim = await self.cluster.create(RESOURCE_CLAIMS, body)
         self._requests[claim["metadata"]["uid"]] = tuple(requests)
         return claim

@@ -1,0 +1,80 @@
+"""Keeps a Pod object on the API server for each pod with claims, since drivers read it during a prepare."""
+
+from contextlib import suppress
+
+from kubeplug.cluster.api import PODS, Cluster, Conflict, NotFound, Object
+from kubeplug.node.pods import ContainerSpec, PodSpec, Role
+
+_IMAGE = "registry.invalid/never-pulled"
+
+
+def pod_object(submitted: PodSpec, named: PodSpec, node_name: str) -> Object:
+    """The Pod as Kubernetes has it once it is bound. `named` is `submitted` after `with_named_claims`."""
+    spec: Object = {"nodeName": node_name, "terminationGracePeriodSeconds": 0}  # Or it would wait for a real kubelet.
+    status: Object = {}
+    for before, claim in zip(submitted.claims, named.claims, strict=False):
+        entry = {"name": claim.name, "resourceClaimName": claim.claim_name}
+        if not before.claim_name:
+            status.setdefault("resourceClaimStatuses", []).append(entry)
+            entry = {"name": claim.name, "resourceClaimTemplateName": claim.name}
+        spec.setdefault("resourceClaims", []).append(entry)
+    limits_in_claim = []
+    for asked, container in zip(submitted.containers, named.containers, strict=True):
+        key = "containers" if container.role == Role.APP else "initContainers"
+        spec.setdefault(key, []).append(_container(asked, container))
+        limits_in_claim += [(container.name, resource) for resource in asked.limits if resource not in container.limits]
+    if limits_in_claim and (claim := named.claims[-1]).spec:
+        mappings = [
+            {"containerName": name, "resourceName": resource, "requestName": request.name}
+            for (name, resource), request in zip(limits_in_claim, claim.spec.requests, strict=True)
+        ]
+        status["extendedResourceClaimStatus"] = {"resourceClaimName": claim.claim_name, "requestMappings": mappings}
+    metadata = {"name": named.name, "namespace": named.namespace, "uid": named.uid}
+    return {"metadata": metadata, "spec": spec, "status": status}
+
+
+def _container(submitted: ContainerSpec, named: ContainerSpec) -> Object:
+    resources: Object = {}
+    if limits := {resource: str(count) for resource, count in submitted.limits.items()}:
+        resources |= {"limits": limits, "requests": limits}
+    if uses := named.claims[: len(submitted.claims)]:
+        resources["claims"] = [{"name": use.name} | ({"request": use.request} if use.request else {}) for use in uses]
+    sidecar = {"restartPolicy": "Always"} if named.role == Role.SIDECAR else {}
+    return {"name": named.name, "image": _IMAGE, "resources": resources, **sidecar}
+
+
+def generated_claim_metadata(pod: Object, claim_name: str) -> Object:
+    """The owner and annotation of a claim that was made for this Pod alone. Empty for any other claim."""
+    annotations = {}
+    for entry in pod["status"].get("resourceClaimStatuses", ()):
+        if entry["resourceClaimName"] == claim_name:
+            annotations["resource.kubernetes.io/pod-claim-name"] = entry["name"]
+    if pod["status"].get("extendedResourceClaimStatus", {}).get("resourceClaimName") == claim_name:
+        annotations["resource.kubernetes.io/extended-resource-claim"] = "true"
+    owner = {"apiVersion": "v1", "kind": "Pod", "controller": True, "blockOwnerDeletion": True}
+    owner |= {"name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}
+    return {"annotations": annotations, "ownerReferences": [owner]} if annotations else {}
+
+
+async def create_pod(cluster: Cluster, pod: Object) -> Object:
+    """Returns `pod` with the UID that the server gave it. Replaces one that an earlier run of this node left."""
+    name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+    with suppress(NotFound):
+        earlier = await cluster.get(PODS, name, namespace=namespace)
+        if earlier["spec"].get("nodeName") == pod["spec"]["nodeName"]:
+            await delete_pod(cluster, earlier)
+    stored = await cluster.create(PODS, pod)
+    while pod["status"]:  # A create drops the status.
+        with suppress(Conflict):
+            await cluster.update_status(PODS, stored | {"status": stored.get("status", {}) | pod["status"]})
+            break
+        stored = await cluster.get(PODS, name, namespace=namespace)
+    return pod | {"metadata": stored["metadata"]}
+
+
+async def delete_pod(cluster: Cluster, pod: Object) -> None:
+    """Spares another Pod that has taken its name."""
+    metadata = pod["metadata"]
+    with suppress(NotFound, Conflict):
+        preconditions = {"uid": metadata["uid"]}
+        await cluster.delete(PODS, metadata["name"], namespace=metadata["namespace"], preconditions=preconditions)
