@@ -182,8 +182,6 @@ def test_a_manifest_written_for_generic_device_plugin_works_with_our_image(clust
 
 def test_the_nvidia_driver_loads_the_nodes_own_nvml_beside_a_driver_from_a_file(cluster, tmp_path):
     machine = standin.Machine(tmp_path / "driver", standin.build(tmp_path)).add_gpus(2)
-    library = machine.root / "usr/lib64" / standin.LIBRARY
-    library.resolve().replace(library)  # An absolute link would not lead anywhere under /host.
     code = "import kubeplug\nclass Own(kubeplug.Driver):\n  name = 'helm.test'\n  def discover(self):\n"
     code += "    yield kubeplug.Device(id='a', resource='helm.test/own', edits=kubeplug.Edits(env={'A': 'a'}))\n"
     nvidia = {"use": "nvidia", "options": {"flags": {"nvidiaDriverRoot": str(machine.root)}}}

@@ -42,7 +42,7 @@ class Machine:
         self._files = {}
         for directory in "nvml", "dev", "usr/lib64", "sys/bus/pci/devices", "proc/driver/nvidia-caps":
             (root / directory).mkdir(parents=True)
-        (root / "usr/lib64" / LIBRARY).symlink_to(library)
+        shutil.copy(library, root / "usr/lib64" / LIBRARY)
         for name in CONTROL_NODES:
             (root / "dev" / name).touch()
         self.set("system", count=0, driver="550.163.01")
@@ -83,7 +83,7 @@ class Machine:
         place = self.root / f"sys/devices/pci0000:{max(numa_node, 0):02x}" / address
         place.mkdir(parents=True)
         (place / "numa_node").write_text(f"{numa_node}\n")
-        (self.root / "sys/bus/pci/devices" / address).symlink_to(place)
+        (self.root / "sys/bus/pci/devices" / address).symlink_to(Path("../../..", place.relative_to(self.root / "sys")))
         (self.root / f"nvml/gpu{index}.xids").touch()
         self.uuids.append(values["uuid"])
         self.set(index, **values)

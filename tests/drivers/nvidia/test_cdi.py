@@ -115,3 +115,16 @@ async def test_a_switch_for_absent_hardware_adds_no_cdi_device(machine, serve, i
     install_ctk("echo 'invalid device, empty device edits' >&2; exit 1")
     async with serve("flags: {mofedEnabled: true, plugin: {deviceListStrategy: cdi-cri}}") as served:
         assert await names(served, G0) == [f"nvidia.com/gpu={G0}"]
+
+
+async def test_an_absolute_link_on_the_host_is_followed_under_the_host_root(machine, serve, install_ctk):
+    machine.add_gpus(1).write_cdi_spec(machine.uuids, "fresh")
+    calls = install_ctk(f"/bin/cat {machine.root}/fresh")
+    (machine.root / "store").mkdir()
+    for path in "usr/bin/nvidia-ctk", "usr/lib64/libnvidia-ml.so.1":
+        moved = (machine.root / path).rename(machine.root / "store" / path.rpartition("/")[2])
+        (machine.root / path).symlink_to(f"/store/{moved.name}")
+    async with serve(CDI) as served:
+        assert await names(served, G0) == [f"nvidia.com/gpu={G0}"]
+    assert f"--library-search-path={machine.root}/store" in calls.read_text().split()
+    assert (machine.root / "run/cdi/nvidia.yaml").stat().st_mode & 0o777 == 0o644, "a rootless runtime reads it too"

@@ -10,10 +10,11 @@ from functools import lru_cache
 from glob import escape
 from pathlib import Path
 
+from kubeplug import linux
+
 _TOKEN = re.compile(r"\\(?P<escaped>.)|\[(?P<negated>\^?+)(?P<members>(?:\\.|[^\\\]])+)\]|(?P<other>.)", re.DOTALL)
 _MEMBER = re.compile(r"\\?(.)(?:-\\?(.))?", re.DOTALL)
 _MAGIC = re.compile(r"[*?[\\]")
-_MOST_LINKS = 40
 
 Part = str | re.Pattern[str]
 
@@ -79,26 +80,11 @@ def list_names(directory: str, root: Path) -> list[str]:
 
 
 def locate(host_path: str, root: Path) -> str:
-    """Where this process finds `host_path`. An absolute link starts again from `root`, as on the host."""
-    prefix = os.fspath(root).rstrip("/")
-    if not prefix:
-        return host_path
-    resolved, pending, links = "", host_path.split("/")[::-1], 0
-    while pending:
-        part = pending.pop()
-        if part == "..":
-            resolved = resolved.rpartition("/")[0]
-        elif part not in ("", "."):
-            try:
-                target = os.readlink(f"{prefix}{resolved}/{part}")
-            except OSError:
-                resolved += f"/{part}"
-                continue
-            if (links := links + 1) > _MOST_LINKS:
-                return ""
-            pending += target.split("/")[::-1]
-            resolved = "" if target.startswith("/") else resolved
-    return prefix + resolved
+    """Returns the path by which this process opens `host_path`. A loop of links gives "", which opens nothing."""
+    try:
+        return linux.locate(host_path, root)
+    except OSError:
+        return ""
 
 
 def watch_pattern(pattern: str, root: Path) -> str:

@@ -2,23 +2,20 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 
+from kubeplug import name_some
 from kubeplug.drivers.host.globs import candidates, compile_glob, components, exists, list_names, locate
 from kubeplug.drivers.host.sysfs import Hardware, natural
 
-_MOST_NAMED = 3
+MOST_NAMED = 3
+"""How many devices or paths one note lists."""
 # Which of the two an adapter gets depends on its chip.
 _CONFUSED = {"ttyusb": "ttyacm", "ttyacm": "ttyusb"}
 _ON_EVERY_MACHINE = {"tty", "ttys"}
-
-
-def some(names: Sequence[str], separator: str = ", ") -> str:
-    more = len(names) - _MOST_NAMED
-    return separator.join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def explain_path(pattern: str, root: Path) -> str:
@@ -28,14 +25,14 @@ def explain_path(pattern: str, root: Path) -> str:
         reached = candidates(parts[: depth + 1], root)
         if not (found := [path for path in reached if exists(path, root)]):
             if dangling := [path for path in reached if _is_link(path, root)]:
-                return f"nothing matches {pattern}: {some(sorted(dangling))} is a link to nothing"
+                return f"nothing matches {pattern}: {name_some(sorted(dangling), MOST_NAMED)} is a link to nothing"
             break
         directories = sorted(found)
     reasons = [f"there is no /{'/'.join(names[: depth + 1])}"] if depth < len(parts) - 1 else []
     if reasons and names[:2] == ["dev", "serial"]:
         reasons.append("udev makes it, and a usb selector with node: tty needs no udev")
     if similar := _similar(names[depth], list_names(directories[0], root)) if names else []:
-        reasons.append(f"there is {some([os.path.join(directories[0], name) for name in similar])}")
+        reasons.append(f"there is {name_some([os.path.join(directories[0], name) for name in similar], MOST_NAMED)}")
     return f"nothing matches {pattern}{': ' if reasons else ''}{'; '.join(reasons)}"
 
 
@@ -57,7 +54,7 @@ def _similar(wanted: str, names: Iterable[str]) -> list[str]:
 
 @lru_cache(maxsize=64)
 def _close_stems(wanted: str, stems: frozenset[str]) -> set[str]:
-    close = {*get_close_matches(wanted, stems - _ON_EVERY_MACHINE, _MOST_NAMED, 0.8), wanted}
+    close = {*get_close_matches(wanted, stems - _ON_EVERY_MACHINE, MOST_NAMED, 0.8), wanted}
     return close | {_CONFUSED.get(wanted, wanted)}
 
 
@@ -75,7 +72,7 @@ def explain_hardware(bus: str, criteria: Mapping[str, str], present: Collection[
     if not misses:
         return f"{start}; `kubeplug devices --all` lists what is here"
     fewest = min(distance for distance, _ in misses)
-    return f"{start}: {some([text for distance, text in misses if distance == fewest], '; ')}"
+    return f"{start}: {name_some([text for distance, text in misses if distance == fewest], MOST_NAMED, '; ')}"
 
 
 def difference(hardware: Hardware, criteria: Iterable[str]) -> str:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kubeplug import DeviceNode, Note
+from kubeplug import DeviceNode, Note, name_some
 from kubeplug.drivers.host.globs import exists
-from kubeplug.drivers.host.misses import difference, explain_hardware, some
+from kubeplug.drivers.host.misses import MOST_NAMED, difference, explain_hardware
 from kubeplug.drivers.host.options import Group, PciSelector
 from kubeplug.drivers.host.sysfs import PciFunction, Sysfs
 from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes
@@ -48,7 +48,8 @@ def find_pci_units(
             for function in found:
                 matches.setdefault(function.name, _Match(function, selector, group))
     if left_out := [function for name, function in unbound.items() if name not in matches]:
-        yield Note(some([f"{function} is left out: {difference(function, ['driver'])}" for function in left_out], "; "))
+        reasons = [f"{function} is left out: {difference(function, ['driver'])}" for function in left_out]
+        yield Note(name_some(reasons, MOST_NAMED, "; "))
     by_iommu_group = defaultdict(list)
     for _, match in sorted(matches.items()):
         if match.function.is_vfio:
@@ -102,7 +103,7 @@ def _vfio_unit(resource: str, number: str, matches: Sequence[_Match], sysfs: Sys
     members = sysfs.iommu_group(number)
     withheld = f"{first.function} is withheld"
     if blockers := [member for member in members if not member.is_vfio and member.driver not in _HARMLESS_DRIVERS]:
-        bound = some([f"{member.name} is bound to {member.driver}" for member in blockers])
+        bound = name_some([f"{member.name} is bound to {member.driver}" for member in blockers], MOST_NAMED)
         yield Note(f"{withheld}: VFIO cannot open IOMMU group {number} while {bound}; bind that to vfio-pci too")
         return
     node = vfio_node(number, sysfs)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from kubeplug import DeviceNode, Note
-from kubeplug.drivers.host.misses import explain_hardware, some
+from kubeplug import DeviceNode, Note, name_some
+from kubeplug.drivers.host.misses import MOST_NAMED, explain_hardware
 from kubeplug.drivers.host.options import Group, UsbNode, UsbSelector
 from kubeplug.drivers.host.sysfs import Sysfs, UsbDevice
 from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes
@@ -69,8 +69,9 @@ def _unit(name: str, matches: Sequence[_Match], group: Group) -> Unit:
 
 def _why_no_node(device: UsbDevice, kind: str, interface: int | None, sysfs: Sysfs) -> str:
     if listed := list(sysfs.listed_nodes(device, kind, interface)):
-        return f"is in sysfs, but there is no {some(listed)}; if that lasts, check that the host's /dev is mounted"
+        missing = name_some(listed, MOST_NAMED)
+        return f"is in sysfs, but there is no {missing}; if that lasts, check that the host's /dev is mounted"
     if interface is not None and (elsewhere := sysfs.nodes(device, kind)):
-        return f"has no {kind} node on interface {interface}; other interfaces have {some(elsewhere)}"
+        return f"has no {kind} node on interface {interface}; other interfaces have {name_some(elsewhere, MOST_NAMED)}"
     others = [other for other in get_args(UsbNode) if sysfs.nodes(device, other)]
     return f"has no {kind} node; load its kernel driver" + (f", or set node to {' or '.join(others)}" if others else "")

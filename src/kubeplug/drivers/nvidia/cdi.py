@@ -1,7 +1,6 @@
 """Finds devices in the container toolkit's CDI specs, and has `nvidia-ctk` write a spec that is missing."""
 
 import logging
-import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from threading import Lock
 
 import yaml
 
-from kubeplug import KubeplugError
+from kubeplug import KubeplugError, write_atomically
 from kubeplug.drivers.nvidia.environment import comma_list
 from kubeplug.drivers.nvidia.host import Host
 from kubeplug.drivers.nvidia.units import Unit
@@ -28,17 +27,16 @@ class _NothingToDescribe(KubeplugError):
 
 
 class Toolkit:
-    _generating = Lock()  # Shared, since two instances run during a reload, and write one file.
-
     def __init__(self, host: Host, directories: Sequence[Path], environment: Mapping[str, str]) -> None:
         self._host = host
-        self._directories = directories or (host.seen("/etc/cdi"), host.seen("/run/cdi"))
+        self._directories = directories or (host.locate("/etc/cdi"), host.locate("/run/cdi"))
         self._switches = [
             f"{flag}={value}"
             for flag, variable in (("--feature-flag", "CDI_FEATURE_FLAGS"), ("--disable-hook", "CDI_DISABLE_HOOKS"))
             for value in comma_list(environment.get(variable, ""))
         ]
         self._provided: Sequence[Unit] = []
+        self._generating = Lock()
 
     def problem(self) -> str | None:
         """Says so if there is neither a spec nor the means to make one."""
@@ -97,8 +95,8 @@ class Toolkit:
         return found
 
     def _program(self) -> str | None:
-        beside_hook = self._host.seen(self._host.flags.plugin.nvidia_ctk_path).parent
-        return shutil.which("nvidia-ctk", path=beside_hook) or shutil.which("nvidia-ctk")
+        beside_hook = self._host.locate(Path(self._host.flags.plugin.nvidia_ctk_path).parent / "nvidia-ctk")
+        return shutil.which(str(beside_hook)) or shutil.which("nvidia-ctk")
 
     def _advice(self, mode: str, reason: str) -> str:
         choice = "" if mode == "gpu" else f" --mode={mode} --class={mode}"
@@ -111,7 +109,7 @@ class Toolkit:
     def _generate(self, mode: str, reason: str) -> None:
         if not (program := self._program()):
             raise KubeplugError(self._advice(mode, reason))
-        path, flags, seen = self._directories[-1] / _file_name(mode), self._host.flags, self._host.seen
+        path, flags, locate = self._directories[-1] / _file_name(mode), self._host.flags, self._host.locate
         for rival in self._specs(f"nvidia.com/{mode}"):
             # A runtime refuses a device that two specs of one directory define.
             if rival.parent == path.parent and rival != path:
@@ -120,18 +118,16 @@ class Toolkit:
         spec = _run(
             [
                 *(program, "cdi", "generate", *([] if mode == "gpu" else [f"--mode={mode}", f"--class={mode}"])),
-                *(f"--driver-root={seen(flags.nvidia_driver_root)}", f"--dev-root={seen(flags.dev_root)}"),
+                *(f"--driver-root={locate(flags.nvidia_driver_root)}", f"--dev-root={locate(flags.dev_root)}"),
                 *([f"--library-search-path={library.parent}"] if library else []),
                 *(f"--nvidia-cdi-hook-path={flags.plugin.nvidia_ctk_path}", *self._switches),
             ]
         )
         if self._host.root != Path("/"):
             spec = _run([program, "cdi", "transform", "root", f"--from={self._host.root}", "--to=/"], spec)
-        draft = path.with_suffix(f".{os.getpid()}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(spec)
-            draft.replace(path)
+            write_atomically(path, spec, mode=0o644)
         except OSError as error:
             raise KubeplugError(f"cannot write the CDI spec {path}: {error.strerror}; see cdiDirectories") from error
         log.info("%s, so nvidia-ctk has written %s", reason, path)

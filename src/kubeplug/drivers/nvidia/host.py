@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kubeplug import DeviceNode, KubeplugError
+from kubeplug import DeviceNode, KubeplugError, linux
 from kubeplug.drivers.nvidia.hardware import Gpu, MigDevice
 from kubeplug.drivers.nvidia.options import Flags
 
@@ -22,19 +22,20 @@ class Host:
     root: Path
     flags: Flags
 
-    def seen(self, path: str) -> Path:
-        """Where this process sees a path of the host."""
-        return self.root / path.lstrip("/")
+    def locate(self, *host_path: str | Path) -> Path:
+        """Returns the path by which this process opens a path of the host, given whole or in parts."""
+        path = Path("/", *host_path)
+        try:
+            return Path(linux.locate(path, self.root))
+        except OSError:  # A loop of links, which whoever opens the path reports.
+            return self.root / path.relative_to(path.anchor)
 
     def library(self) -> Path | None:
-        """NVML under a driver root. None leaves the search to the dynamic loader."""
-        candidates = (
-            root / prefix / directory / "libnvidia-ml.so.1"
-            for root in (self._container_root, self.seen(self.flags.nvidia_driver_root))
-            if root != Path("/")
-            for prefix in ("usr", "")
-            for directory in _LIBRARY_DIRECTORIES
-        )
+        """Finds NVML under a driver root. None leaves the search to the dynamic loader."""
+        places = [Path(prefix, name, "libnvidia-ml.so.1") for prefix in ("usr", "") for name in _LIBRARY_DIRECTORIES]
+        candidates = [self._container_root / place for place in places if self._container_root != Path("/")]
+        if self.locate(self.flags.nvidia_driver_root) != Path("/"):
+            candidates += [self.locate(self.flags.nvidia_driver_root, place) for place in places]
         return next(filter(os.path.exists, candidates), None)
 
     @property
@@ -43,11 +44,11 @@ class Host:
 
     @property
     def is_tegra(self) -> bool:
-        return os.path.exists(self.seen("/etc/nv_tegra_release"))
+        return os.path.exists(self.locate("/etc/nv_tegra_release"))
 
     def placed(self, gpu: Gpu) -> Gpu:
         """Adds what sysfs knows of the GPU's place in the machine."""
-        entry = self.seen(f"/sys/bus/pci/devices/{gpu.pci_address}")
+        entry = self.locate(f"/sys/bus/pci/devices/{gpu.pci_address}")
         numa_node = -1
         with suppress(OSError, ValueError):
             numa_node = int((entry / "numa_node").read_text())
@@ -59,13 +60,13 @@ class Host:
 
     def control_nodes(self) -> list[DeviceNode]:
         """Those that exist now: nvidia-uvm's appear only once its module is loaded."""
-        for root in self.seen(self.flags.dev_root), self._container_root, self.root:
-            if present := [name for name in _CONTROL_NODES if os.path.exists(root / "dev" / name)]:
+        for directory in self.locate(self.flags.dev_root, "dev"), self._container_root / "dev", self.locate("/dev"):
+            if present := [name for name in _CONTROL_NODES if os.path.exists(directory / name)]:
                 return [self.node(name) for name in present]
         return []
 
     def mig_nodes(self, gpu: Gpu, mig: MigDevice) -> list[DeviceNode]:
-        table = next(filter(os.path.exists, [self.seen(_MIG_MINORS)]), Path("/", _MIG_MINORS))
+        table = next(filter(os.path.exists, [self.locate(_MIG_MINORS)]), Path("/", _MIG_MINORS))
         instance = f"gpu{gpu.minor}/gi{mig.gpu_instance}"
         try:
             minors = dict(re.findall(r"^(\S+) (\d+)$", table.read_text(), re.MULTILINE))

@@ -60,7 +60,7 @@ class Monitor:
         self._options, self._policy = options, policy
         self._loop = asyncio.get_running_loop()
         self._watchers = Watchers(host, options.probe_interval, policy)
-        self._records = Records(options.state_directory or host.seen("/run/kubeplug/nvidia"))
+        self._records = Records(options.state_directory or host.locate("/run/kubeplug/nvidia"))
         self._began = time.monotonic()
         self._histories = self._records.load()
         self._readings: dict[int, Reading] = {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -10,6 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from kubeplug import write_atomically
 from kubeplug.drivers.nvidia.health import Fault, History
 
 log = logging.getLogger(__name__)
@@ -68,14 +68,10 @@ class Records:
 
     def _save(self, history: History) -> None:
         path = self._path(history.gpu.uuid)
-        draft = path.with_suffix(f".{os.getpid()}")
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode(_Record(1, self._boot, history)))
-            draft.replace(path)
+            write_atomically(path, msgspec.json.encode(_Record(1, self._boot, history)), mode=0o644, durable=False)
         except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
             level = logging.WARNING if history.faults else logging.DEBUG
             log.log(
                 level,
