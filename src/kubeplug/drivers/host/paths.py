@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from kubeplug import DeviceNode, Mount, Note
+from kubeplug.drivers.host.diagnosis import explain_path
 from kubeplug.drivers.host.globs import expand_glob
-from kubeplug.drivers.host.misses import explain_path
 from kubeplug.drivers.host.options import Group, PathSelector
 from kubeplug.drivers.host.sysfs import Sysfs, attributes
 from kubeplug.drivers.host.units import Unit, container_path, first_at_each_path, group_edits

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kubeplug import DeviceNode, Note, name_some
+from kubeplug.drivers.host.diagnosis import MOST_NAMED, difference, explain_hardware
 from kubeplug.drivers.host.globs import exists
-from kubeplug.drivers.host.misses import MOST_NAMED, difference, explain_hardware
 from kubeplug.drivers.host.options import Group, PciSelector
 from kubeplug.drivers.host.sysfs import PciFunction, Sysfs
 from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes

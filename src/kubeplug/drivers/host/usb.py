@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from kubeplug import DeviceNode, Note, name_some
-from kubeplug.drivers.host.misses import MOST_NAMED, explain_hardware
+from kubeplug.drivers.host.diagnosis import MOST_NAMED, explain_hardware
 from kubeplug.drivers.host.options import Group, UsbNode, UsbSelector
 from kubeplug.drivers.host.sysfs import Sysfs, UsbDevice
 from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes

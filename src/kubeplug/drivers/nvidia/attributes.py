@@ -3,7 +3,7 @@
 import re
 
 from kubeplug import Version
-from kubeplug.drivers.nvidia.units import Unit
+from kubeplug.drivers.nvidia.devices import Unit
 
 
 def attributes(unit: Unit) -> dict[str, str | int]:

@@ -12,9 +12,9 @@ from threading import Lock
 import yaml
 
 from kubeplug import KubeplugError, write_atomically
+from kubeplug.drivers.nvidia.devices import Unit
 from kubeplug.drivers.nvidia.environment import comma_list
-from kubeplug.drivers.nvidia.host import Host
-from kubeplug.drivers.nvidia.units import Unit
+from kubeplug.drivers.nvidia.files import Host
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from threading import Timer
 from typing import Any, Self
 
 from kubeplug import Choice, Device, Driver, Edits, Grant, Health, KubeplugError, Note
-from kubeplug.drivers.nvidia import preference, replies
+from kubeplug.drivers.nvidia import edits, preference
 from kubeplug.drivers.nvidia.attributes import attributes, capacity
 from kubeplug.drivers.nvidia.cdi import Toolkit
+from kubeplug.drivers.nvidia.devices import Unit, plan_units
 from kubeplug.drivers.nvidia.environment import with_environment
+from kubeplug.drivers.nvidia.files import Host
 from kubeplug.drivers.nvidia.health import Policy
-from kubeplug.drivers.nvidia.host import Host
 from kubeplug.drivers.nvidia.monitor import Monitor, Status
 from kubeplug.drivers.nvidia.options import NvidiaOptions
-from kubeplug.drivers.nvidia.units import Unit, plan_units
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class Nvidia(Driver):
                 f"{count} of the shared {units[0].resource} were requested, but failRequestsGreaterThanOne allows "
                 "only 1; more replicas would bring no more compute, so request 1"
             )
-        reply = replies.for_claim if grant.claim else replies.for_container
+        reply = edits.for_claim if grant.claim else edits.for_container
         return reply(units, self._host, self._toolkit)
 
     async def prefer(self, choice: Choice) -> list[str]:
@@ -142,7 +142,7 @@ def _device(unit: Unit, host: Host, health: Health, message: str) -> Device:
         id=unit.uuid,
         resource=unit.resource,
         replicas=unit.replicas,
-        edits=replies.own_edits(unit, host),
+        edits=edits.own_edits(unit, host),
         health=health,
         message=message,
         numa_nodes=() if unit.gpu.numa_node is None else [unit.gpu.numa_node],

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from kubeplug import Health
+from kubeplug.drivers.nvidia.files import Host
 from kubeplug.drivers.nvidia.hardware import Gpu, Xid
 from kubeplug.drivers.nvidia.health import History, Policy
-from kubeplug.drivers.nvidia.host import Host
 from kubeplug.drivers.nvidia.options import HealthOptions
 from kubeplug.drivers.nvidia.records import Records
 from kubeplug.drivers.nvidia.watchers import Reading, Watchers

@@ -8,9 +8,9 @@ from itertools import combinations
 from threading import Event
 
 from kubeplug.drivers.nvidia import nvml
+from kubeplug.drivers.nvidia.files import Host
 from kubeplug.drivers.nvidia.hardware import Condition, Gpu, Xid
 from kubeplug.drivers.nvidia.health import Policy
-from kubeplug.drivers.nvidia.host import Host
 
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 1.0

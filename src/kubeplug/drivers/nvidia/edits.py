@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from kubeplug import Edits, Mount
 from kubeplug.drivers.nvidia.cdi import GPU_KIND, Toolkit
-from kubeplug.drivers.nvidia.host import Host
-from kubeplug.drivers.nvidia.units import Unit
+from kubeplug.drivers.nvidia.devices import Unit
+from kubeplug.drivers.nvidia.files import Host
 
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 _MOUNTED_LIST = "/var/run/nvidia-container-devices"
