@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.kubelet import start_grpcio
 from tests.support.waiting import until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -39,6 +40,12 @@ def open_descriptors():
         with suppress(FileNotFoundError):
             targets.add((descriptor.name, os.readlink(descriptor)))
     return targets
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _grpcio_started_once():
+    """Or what it keeps for itself would look like a leak of the first test that uses it."""
+    return asyncio.run(start_grpcio())
 
 
 @pytest.fixture(autouse=True)

@@ -1,30 +1,67 @@
 """The least of a kubelet that a device plugin can register with, open to sabotage at every step.
 
-It shares no logic with `kubeplug.node`, and serves any plugin.
+It shares no logic with `kubeplug.node`, and speaks through grpcio, which neither side of kubeplug uses. It serves any
+plugin. Like the real one, it dials a plugin and asks for its options before it answers Register.
 """
 
 import asyncio
+import os
 import time
 from contextlib import AsyncExitStack, suppress
+
+# Or grpcio stops and starts its threads around each fork, and says so on stderr.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
 
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import stop
 from kubeplug.wire import methods
-from kubeplug.wire.client import dial
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.proto import podresources_pb2 as podresources
-from kubeplug.wire.rpc import RpcError
-from kubeplug.wire.server import serve, unary
+from kubeplug.wire.rpc import RpcError, Status
 
 TIMEOUT = 20
+
+
+async def start_grpcio():
+    """grpcio has a thread and some descriptors while any of its objects lives, such as the one that this returns."""
+    return grpc.aio.insecure_channel("unix:never-dialled")
+
+
+class Connection:
+    """Raises `RpcError`, as kubeplug's own client does. `channel` takes bytes."""
+
+    def __init__(self, path, authority):
+        options = {"grpc.use_local_subchannel_pool": 1, "grpc.enable_retries": 0, "grpc.enable_http_proxy": 0}
+        options |= {"grpc.default_authority": authority} if authority else {}
+        self.channel = grpc.aio.insecure_channel(f"unix:{path}", list(options.items()))
+        self._closing = None
+
+    async def call(self, method, request, timeout=TIMEOUT):
+        try:
+            reply = await self.channel.unary_unary(method.route)(request.SerializeToString(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise RpcError(Status[error.code().name], error.details()) from None
+        except asyncio.CancelledError:
+            if asyncio.current_task().cancelling():
+                raise
+            raise RpcError(Status.UNAVAILABLE, "the kubelet closed the connection") from None
+        return method.reply.FromString(reply)
+
+    def close(self):
+        """Returns a task that ends when it has closed."""
+        self._closing = self._closing or asyncio.create_task(self.channel.close())
+        return self._closing
 
 
 class Plugin:
     """One registration."""
 
-    def __init__(self, request, connection, options):
-        self.resource = request.resource_name
-        self.request = request
+    def __init__(self, request_bytes, connection, options):
+        self.request_bytes = request_bytes
+        self.request = pb.RegisterRequest.FromString(request_bytes)
+        self.resource = self.request.resource_name
         self.connection = connection
         self.options = options
         self.lists = []
@@ -38,12 +75,12 @@ class Plugin:
 
     async def allocate(self, *ids):
         request = pb.IdsByContainer(containers=[pb.DeviceIds(ids=ids)])
-        return (await self.connection.call(methods.ALLOCATE, request, TIMEOUT)).containers[0]
+        return (await self.connection.call(methods.ALLOCATE, request)).containers[0]
 
     async def prefer(self, available, size, required=()):
         request = pb.PreferenceRequest()
         request.containers.add(available_ids=available, must_include_ids=required, size=size)
-        return list((await self.connection.call(methods.GET_PREFERRED_ALLOCATION, request, TIMEOUT)).containers[0].ids)
+        return list((await self.connection.call(methods.GET_PREFERRED_ALLOCATION, request)).containers[0].ids)
 
     async def pre_start(self, *ids, timeout=TIMEOUT):
         await self.connection.call(methods.PRE_START_CONTAINER, pb.DeviceIds(ids=ids), timeout)
@@ -56,12 +93,13 @@ class Plugin:
 class Kubelet:
     """Leaving its `async with` block stops it. Entering does not start it."""
 
-    def __init__(self, root):
+    def __init__(self, root, authority=None):
+        """With no `authority`, grpcio sends the percent-encoded path of the socket, which some servers refuse."""
         self.root = root
         self.directory = root / "device-plugins"
         self.plugins = []
         self.attempts = 0
-        self.accepting_since = None
+        self.started_at = None
         self.before_dialling = None
         """An async function of the request, which may raise or hang."""
         self.opens_streams = True
@@ -71,6 +109,7 @@ class Kubelet:
         """For PodResources: device names by DRA driver."""
         self.written_off = set()
         """For PodResources: resources to show with nothing allocatable."""
+        self._authority = authority
         self._events = Latest(object())
         self._stack = AsyncExitStack()
         self._connections = AsyncExitStack()
@@ -86,16 +125,15 @@ class Kubelet:
         for socket in self.sockets() if wipe else ():
             socket.unlink(missing_ok=True)
         self._stack.push_async_callback(self._connections.aclose)
-        routes = [unary(methods.REGISTER, self._register)]
-        await self._stack.enter_async_context(serve(self.directory / "kubelet.sock", routes))
-        self.accepting_since = time.perf_counter()
+        self.started_at = time.perf_counter()
+        await self._serve(self.directory / "kubelet.sock", {"v1beta1.Registration/Register": self._register})
         if pod_resources:
             (self.root / "pod-resources").mkdir(exist_ok=True)
-            routes = [
-                unary(methods.LIST_POD_RESOURCES, self._list_pods),
-                unary(methods.GET_ALLOCATABLE_RESOURCES, self._list_allocatable),
-            ]
-            await self._stack.enter_async_context(serve(self.root / "pod-resources/kubelet.sock", routes))
+            answers = {
+                "v1.PodResourcesLister/List": self._list_pods,
+                "v1.PodResourcesLister/GetAllocatableResources": self._list_allocatable,
+            }
+            await self._serve(self.root / "pod-resources/kubelet.sock", answers)
         return self
 
     async def stop(self):
@@ -128,13 +166,43 @@ class Kubelet:
 
         return await self.until(found)
 
-    async def _register(self, request):
+    async def _serve(self, path, answers):
+        """Each answer takes the request's bytes, and returns a message or raises `RpcError`."""
+        running = set()
+
+        def handler(answer):
+            async def handle(request, context):
+                running.add(task := asyncio.current_task())
+                task.add_done_callback(running.discard)
+                try:
+                    return (await answer(request)).SerializeToString()
+                except RpcError as error:
+                    await context.abort(grpc.StatusCode[error.status.name], str(error))
+
+            return grpc.unary_unary_rpc_method_handler(handle)
+
+        async def close():
+            await server.stop(None)
+            for task in list(running):
+                await stop(task)
+
+        server = grpc.aio.server()
+        for route, answer in answers.items():
+            service, name = route.split("/")
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {name: handler(answer)})])
+        server.add_insecure_port(f"unix:{path}")
+        await server.start()
+        self._stack.push_async_callback(close)
+
+    async def _register(self, request_bytes):
+        request = pb.RegisterRequest.FromString(request_bytes)
         self.attempts += 1
         self._events.set(object())
         if self.before_dialling:
             await self.before_dialling(request)
-        connection = await self._connections.enter_async_context(dial(self.directory / request.endpoint))
-        plugin = Plugin(request, connection, await connection.call(methods.GET_OPTIONS, pb.Empty()))
+        connection = Connection(self.directory / request.endpoint, self._authority)
+        self._connections.push_async_callback(connection.close)
+        plugin = Plugin(request_bytes, connection, await connection.call(methods.GET_OPTIONS, pb.Empty()))
         self.plugins.append(plugin)
         if self.opens_streams:
             plugin.watcher = asyncio.create_task(self._watch(plugin))
@@ -143,15 +211,15 @@ class Kubelet:
         return pb.Empty()
 
     async def _watch(self, plugin):
-        def record(message):
-            plugin.listed_at.append(time.perf_counter())
-            plugin.lists.append(message)
-            self._events.set(object())
-
+        stream = plugin.connection.channel.unary_stream(methods.LIST_AND_WATCH.route)(b"")
         try:
-            with suppress(RpcError):
-                await plugin.connection.stream(methods.LIST_AND_WATCH, pb.Empty(), record)
+            with suppress(grpc.RpcError):
+                async for message in stream:
+                    plugin.listed_at.append(time.perf_counter())
+                    plugin.lists.append(pb.DeviceList.FromString(message))
+                    self._events.set(object())
         finally:
+            stream.cancel()
             plugin.streaming = False
             self._events.set(object())
 
