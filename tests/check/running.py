@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 from kubeplug.check.catalog import Selection
-from kubeplug.check.runner import Report, run_check
+from kubeplug.check.reports import Report
+from kubeplug.check.runner import run_check
 from kubeplug.check.settings import Limits, Settings
 
 DEVICE_STUB = (sys.executable, str(Path(__file__).with_name("stub_device_plugin.py")), "{root}")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeplug.node.kubelet.devicemanager.picking import plan_pick
+from kubeplug.node.kubelet.devicemanager.allocator import plan_pick
 from kubeplug.node.kubelet.devicemanager.topology import Hint, Policy, choose_nodes, hints_for
 from kubeplug.node.pods import Rejection
 

@@ -9,7 +9,7 @@ import pytest
 
 from kubeplug import ConfigError, KubeplugError
 from kubeplug.node import Node, Request, Timers, WaitTimeout
-from kubeplug.node.kubelet.devicemanager.merging import merge_responses
+from kubeplug.node.kubelet.devicemanager.allocator import merge_responses
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.system.files import PinnedFile
 from kubeplug.wire.proto import deviceplugin_pb2 as pb

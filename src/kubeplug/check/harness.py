@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID, uuid4
 
-from kubeplug.check.outcome import Fail, Skip, some
 from kubeplug.check.process import Process, run_process
+from kubeplug.check.scenario import Fail, Skip, some
 from kubeplug.check.settings import GENERATED_CDI, STATIC_CDI, Settings
 from kubeplug.cluster.api import Cluster
 from kubeplug.node import Node, WaitTimeout
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
-from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Warn, judge
+from kubeplug.check.scenario import Fail, Warn, duration, judge
 
 SETTLE = 0.2
 """A plugin counts as back once it has stayed for this long: the end of an old stream can undo a registration."""

@@ -1,14 +1,33 @@
-"""A run's report for programs. Keys are only ever added."""
+"""A run's report, and its JSON and JUnit forms. Keys are only ever added."""
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
 from kubeplug.check.catalog import BY_ID
-from kubeplug.check.outcome import Outcome, Result
-from kubeplug.check.runner import Report
+from kubeplug.check.scenario import Outcome, Result
 from kubeplug.model.text import printable
+
+
+@dataclass
+class Report:
+    """It grows during a run, so an interrupted one still has what was found."""
+
+    command: Sequence[str]
+    kubelet_version: str = ""
+    resources: Sequence[str] = ()
+    drivers: Sequence[str] = ()
+    outcomes: list[Outcome] = field(default_factory=list)
+    planned: int = 0
+    seconds: float = 0.0
+    complete: bool = False
+
+    def failed(self, *, strict: bool = False) -> bool:
+        bad = (Result.FAIL, Result.WARN) if strict else (Result.FAIL,)
+        return any(outcome.result in bad and not outcome.accepted for outcome in self.outcomes)
 
 
 def tally(report: Report) -> dict[str, int]:

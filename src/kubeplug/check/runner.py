@@ -3,44 +3,25 @@
 import secrets
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from kubeplug.check.catalog import SCENARIOS, Selection
-from kubeplug.check.evidence import timeline_lines
 from kubeplug.check.harness import Bench, Site
-from kubeplug.check.outcome import Fail, Outcome, Result, Skip, Verdict
-from kubeplug.check.scenario import Scenario
+from kubeplug.check.reports import Report
+from kubeplug.check.scenario import Fail, Outcome, Result, Scenario, Skip, Verdict, timeline_lines
 from kubeplug.check.scenarios.start import START, plugin_infos
 from kubeplug.check.settings import Settings
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
-from kubeplug.node.controlplane import envtest as api_server
+from kubeplug.node.controlplane.envtest import find_programs, private_api_server
 from kubeplug.node.timeline import excerpt
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
 _LOG_LINES = 15
 _KINDS = {"dp": "a device plugin", "dra": "a DRA driver"}
-
-
-@dataclass
-class Report:
-    """It grows during a run, so an interrupted one still has what was found."""
-
-    command: Sequence[str]
-    kubelet_version: str = ""
-    resources: Sequence[str] = ()
-    drivers: Sequence[str] = ()
-    outcomes: list[Outcome] = field(default_factory=list)
-    planned: int = 0
-    seconds: float = 0.0
-    complete: bool = False
-
-    def failed(self, *, strict: bool = False) -> bool:
-        bad = (Result.FAIL, Result.WARN) if strict else (Result.FAIL,)
-        return any(outcome.result in bad and not outcome.accepted for outcome in self.outcomes)
 
 
 Progress = Callable[[str], None]
@@ -77,7 +58,7 @@ async def _debut(stack: AsyncExitStack, settings: Settings, progress: Progress) 
             if kinds:
                 return bench, outcome
             try:
-                api_server.find_programs()
+                find_programs()
             except ConfigError as error:
                 return bench, replace(outcome, detail=f"{outcome.detail}. If it is a DRA driver: {error}")
         await bench.aclose()
@@ -95,7 +76,7 @@ async def _with_cluster(site: Site, kubeconfig: Path | None) -> AsyncIterator[Si
     from kubeplug.cluster.http import connect
 
     async with AsyncExitStack() as stack:
-        kubeconfig = kubeconfig or await stack.enter_async_context(api_server.private_api_server())
+        kubeconfig = kubeconfig or await stack.enter_async_context(private_api_server())
         cluster = await stack.enter_async_context(connect(kubeconfig))
         await cluster.list(RESOURCE_SLICES, fields=slices_of(site.node_name))
         try:

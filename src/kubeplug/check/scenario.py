@@ -1,12 +1,20 @@
-"""What a scenario is."""
+"""What a scenario is, how it ends, and the evidence that comes with a failure."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from kubeplug.check.harness import Bench
+from kubeplug.node.timeline import Call, Timeline, excerpt
+from kubeplug.wire.rpc import RpcError, Status
 
-Body = Callable[[Bench], Awaitable[str]]
+if TYPE_CHECKING:
+    from kubeplug.check.harness import Bench
+
+Body = Callable[["Bench"], Awaitable[str]]
 """Returns what it saw if the plugin passes, and raises a `Verdict` if not."""
+
+_MOST_LINES = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +41,95 @@ class Suite(list[Scenario]):
             return run
 
         return append
+
+
+class Result(StrEnum):
+    PASS = "pass"
+    WARN = "warn"
+    FAIL = "fail"
+    SKIP = "skip"
+
+
+class Verdict(Exception):
+    """Ends a scenario with anything but a pass."""
+
+    result: Result
+
+
+class Fail(Verdict):
+    """Users lose devices or pods."""
+
+    result = Result.FAIL
+
+
+class Warn(Verdict):
+    """Slow or untidy."""
+
+    result = Result.WARN
+
+
+class Skip(Verdict):
+    """It cannot be tried."""
+
+    result = Result.SKIP
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    id: str
+    result: Result
+    seconds: float = 0.0
+    detail: str
+    recovery: float | None = None
+    """Seconds from the disturbance until the devices were back."""
+    accepted: bool = False
+    """A failure or warning that the user has declared as known."""
+    timeline: Sequence[str] = ()
+    log: Sequence[str] = ()
+
+
+def some(items: Iterable[object], most: int = 3, separator: str = ", ") -> str:
+    """A few of what may be thousands."""
+    texts = list(dict.fromkeys(map(str, items)))
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return separator.join(excerpt(text)[:300] for text in texts[:most]) + rest
+
+
+def is_refusal(error: RpcError) -> bool:
+    """The plugin's own no, as opposed to its silence or its end."""
+    return error.status not in (Status.DEADLINE_EXCEEDED, Status.UNAVAILABLE)
+
+
+def judge(*, failures: Iterable[str] = (), warnings: Iterable[str] = ()) -> None:
+    for verdict, problems in (Fail, failures), (Warn, warnings):
+        if text := some(problems, separator="; "):
+            raise verdict(text)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+
+
+def timeline_lines(timeline: Timeline, since: float) -> list[str]:
+    entries = [(event.time, str(event)) for event in timeline.events] + [
+        (call.time, _describe(call)) for call in timeline.calls
+    ]
+    entries.sort(key=lambda entry: entry[0])
+    recent = [entry for entry in entries if entry[0] >= since] or entries
+    lines = [f"{time - recent[0][0]:7.3f} s  {text}" for time, text in recent]
+    if (hidden := len(lines) - _MOST_LINES) > 0:
+        lines[5 : 5 + hidden] = [f"{'':9}  ({hidden:,} more)"]
+    return lines
+
+
+def _describe(call: Call) -> str:
+    if call.seconds is None:
+        ending = "still open"
+    else:
+        ending = f"{call.status} after {duration(call.seconds)}" + (f": {excerpt(call.error)}" if call.error else "")
+    return f"{excerpt(call.subject)}: {call.method}({_brief(call.request)}) {ending}"
+
+
+def _brief(message: object) -> str:
+    text = " ".join(str(message).split())
+    return excerpt(text[:120]) + ("..." if len(text) > 120 else "")

@@ -49,7 +49,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
         listing = {"devices": [_as_json(*pair) for pair in found.devices], "notes": [*found.notes, *problems]}
         click.echo(json.dumps(listing | ({"hardware": list(map(asdict, hardware))} if everything else {}), indent=2))
     else:
-        from kubeplug.terminal.tables import make_console
+        from kubeplug.terminal.tables import make_console, print_devices
 
         console = make_console()
         if configured:
@@ -98,25 +98,3 @@ def _as_json(driver: Driver, device: Device) -> dict[str, object]:
             {"hostPath": mount.host_path, "containerPath": mount.container_path} for mount in device.edits.mounts
         ],
     }
-
-
-def print_devices(
-    console: "Console", found: Sequence[tuple[Driver, Device]], notes: Sequence[str], problems: Sequence[str]
-) -> None:
-    from kubeplug.terminal.tables import describe_edits, health_text, plain, table
-
-    rows = [
-        (
-            device.resource,
-            device.id,
-            health_text(device.health, device.message),
-            device.replica_count,
-            describe_edits(device.edits),
-        )
-        for _, device in found
-    ]
-    console.print(table(["RESOURCE", "ID", "HEALTH", "REPLICAS", "EDITS"], rows) if rows else "No devices found.")
-    for note in notes:
-        console.print(plain("note: ", "yellow") + plain(note))
-    for problem in problems:
-        console.print(plain("error: ", "red") + plain(problem))

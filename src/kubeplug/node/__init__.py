@@ -1,9 +1,19 @@
 """The kubelet's side of the sockets, in a process that needs no cluster and no root."""
 
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
-from kubeplug.node.failures import PodError, WaitTimeout
-from kubeplug.node.node import Node
-from kubeplug.node.pods import ClaimUse, Container, ContainerSpec, HeldDevice, Phase, Pod, PodClaim, PodSpec, Role
+from kubeplug.node.node import Node, WaitTimeout
+from kubeplug.node.pods import (
+    ClaimUse,
+    Container,
+    ContainerSpec,
+    HeldDevice,
+    Phase,
+    Pod,
+    PodClaim,
+    PodError,
+    PodSpec,
+    Role,
+)
 from kubeplug.node.releases import Timers
 from kubeplug.node.timeline import Call, Event
 

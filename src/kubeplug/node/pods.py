@@ -1,4 +1,4 @@
-"""What a pod asks for, and what it has got. Plain data."""
+"""What a pod asks for, what it has got, and why it cannot run. Plain data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -12,6 +12,8 @@ from kubeplug.model.frozen import EMPTY
 from kubeplug.node.controlplane.allocation import Request
 
 DEFAULT_NAMESPACE = "default"
+UNNAMED = ""
+"""A pod's name for the claim that the node is to name."""
 
 
 class Role(StrEnum):
@@ -211,3 +213,14 @@ class Pod:
     @property
     def health_messages(self) -> dict[str, str]:
         return self.container().health_messages
+
+
+_VERDICTS = {Phase.FAILED: "was rejected", Phase.TERMINATING: "cannot end"}
+
+
+class PodError(KubeplugError):
+    """A pod was rejected, or cannot start or end. It stays on the node."""
+
+    def __init__(self, pod: Pod) -> None:
+        super().__init__(f"the pod {pod.key} {_VERDICTS.get(pod.phase, 'cannot start')} ({pod.reason}): {pod.message}")
+        self.pod = pod

@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kubeplug.model.device import Health
+from kubeplug.driver import Driver
+from kubeplug.model.device import Device, Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.text import printable
 
@@ -61,3 +62,23 @@ def describe_edits(edits: Edits) -> list[str]:
         *(f"CDI {name}" for name in edits.cdi_devices),
         *(f"group {group}" for group in edits.groups),
     ]
+
+
+def print_devices(
+    console: Console, found: Sequence[tuple[Driver, Device]], notes: Sequence[str], problems: Sequence[str]
+) -> None:
+    rows = [
+        (
+            device.resource,
+            device.id,
+            health_text(device.health, device.message),
+            device.replica_count,
+            describe_edits(device.edits),
+        )
+        for _, device in found
+    ]
+    console.print(table(["RESOURCE", "ID", "HEALTH", "REPLICAS", "EDITS"], rows) if rows else "No devices found.")
+    for note in notes:
+        console.print(plain("note: ", "yellow") + plain(note))
+    for problem in problems:
+        console.print(plain("error: ", "red") + plain(problem))

@@ -14,8 +14,8 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.node import Call, Event, Node, Pod, Request
 from kubeplug.node.manifests.pod_like import PodLike
+from kubeplug.node.node import TIMEOUT
 from kubeplug.node.pods import DEFAULT_NAMESPACE
-from kubeplug.node.view import TIMEOUT
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import Serving, serve_drivers
 from kubeplug.system.lifetime import Held, hold

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, Warn
 from kubeplug.check.process import Usage
 from kubeplug.check.recovery import SETTLE, restart_kubelet
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, Warn
 
 SUITE = Suite()
 

@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, Warn, judge, some
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, judge, some
 from kubeplug.model.text import counted
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods

@@ -7,10 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kubeplug.check.allocation import allocate
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, Warn, judge, some
 from kubeplug.check.recovery import (
     SETTLE,
     come_back,
@@ -20,7 +17,8 @@ from kubeplug.check.recovery import (
     start_again_somehow,
     stop_in_order,
 )
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, judge, some
+from kubeplug.check.scenarios.dp_allocation import allocate
 from kubeplug.node import Phase, WaitTimeout
 
 SUITE = Suite()

@@ -4,11 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from kubeplug.check.claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, judge, some
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, duration, judge, some
+from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
 from kubeplug.node.releases import find_release
 from kubeplug.system.tasks import background

@@ -3,15 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, Warn, is_refusal, judge, some
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, is_refusal, judge, some
 from kubeplug.check.scenarios.start import plugin_infos
 from kubeplug.cluster.api import Object
 from kubeplug.model.names import domain_problem
 from kubeplug.model.text import counted
-from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.rpc import RpcError, Status

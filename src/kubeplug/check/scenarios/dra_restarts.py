@@ -3,9 +3,7 @@
 import time
 from contextlib import suppress
 
-from kubeplug.check.claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, Skip, judge, some
 from kubeplug.check.recovery import (
     Comeback,
     come_back,
@@ -15,7 +13,8 @@ from kubeplug.check.recovery import (
     start_again_somehow,
     stop_in_order,
 )
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Skip, Suite, judge, some
+from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
 from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 
 SUITE = Suite()

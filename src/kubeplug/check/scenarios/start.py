@@ -2,10 +2,8 @@
 
 import time
 
-from kubeplug.check.evidence import duration
 from kubeplug.check.harness import Bench
-from kubeplug.check.outcome import Fail, some
-from kubeplug.check.scenario import Suite
+from kubeplug.check.scenario import Fail, Suite, duration, some
 from kubeplug.node import Call
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods

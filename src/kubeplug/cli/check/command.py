@@ -79,10 +79,10 @@ def check(
     The plugin is started and killed many times, and touches its real hardware.
     """
     from kubeplug.check.catalog import SCENARIOS, Selection
-    from kubeplug.check.reports import as_json, as_junit
-    from kubeplug.check.runner import Report, run_check
+    from kubeplug.check.reports import Report, as_json, as_junit
+    from kubeplug.check.runner import run_check
     from kubeplug.check.settings import Limits, Settings
-    from kubeplug.cli.check import view as check_view
+    from kubeplug.cli.check import view
     from kubeplug.daemon.signals import run_until_signalled
     from kubeplug.node.releases import NEWEST, find_release
 
@@ -92,7 +92,7 @@ def check(
         if output == "json":
             click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in chosen]}, indent=2))
         else:
-            check_view.print_scenarios(chosen)
+            view.print_scenarios(chosen)
         return
     if not command:
         raise click.UsageError("give the plugin's command, as in: kubeplug check -- ./my-plugin --dir {plugin_dir}")
@@ -108,14 +108,14 @@ def check(
     if junit:
         _write(junit, as_junit(report))  # Fails early, and leaves CI no older run's verdict.
     settings.check()
-    with check_view.showing_progress(report) as progress:
+    with view.showing_progress(report) as progress:
         run_until_signalled(run_check(settings, selection, report, progress))
     if junit:
         _write(junit, as_junit(report, strict=strict))
     if output == "json":
         click.echo(json.dumps(as_json(report), indent=2))
     else:
-        check_view.print_report(report, selection)
+        view.print_report(report, selection)
     status = _INTERRUPTED if not report.complete else int(report.failed(strict=strict))
     click.get_current_context().exit(status)
 

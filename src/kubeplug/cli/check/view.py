@@ -7,11 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from kubeplug.check.catalog import Selection
-from kubeplug.check.evidence import duration
-from kubeplug.check.outcome import Outcome, Result, some
-from kubeplug.check.reports import evidence, explanation, tally
-from kubeplug.check.runner import Progress, Report
-from kubeplug.check.scenario import Scenario
+from kubeplug.check.reports import Report, evidence, explanation, tally
+from kubeplug.check.runner import Progress
+from kubeplug.check.scenario import Outcome, Result, Scenario, duration, some
 from kubeplug.check.scenarios.start import START
 from kubeplug.terminal.tables import make_console, plain, table
 

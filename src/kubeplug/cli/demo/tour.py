@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
-from kubeplug.cli.devices import print_devices
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Health
 from kubeplug.model.dra_names import resource_attribute
@@ -16,7 +15,7 @@ from kubeplug.node import Node, Phase, Pod, PodError, Timers, WaitTimeout
 from kubeplug.plugin.discover_once import summarise
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
-from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, table
+from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, print_devices, table
 
 _PATIENCE = 10.0
 _REAL_ADMISSION_DELAY = 0.9

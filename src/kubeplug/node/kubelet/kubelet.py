@@ -11,7 +11,7 @@ from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
 from kubeplug.node.kubelet.dramanager.claims import Claims
 from kubeplug.node.kubelet.dramanager.drivers import Drivers
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
-from kubeplug.node.kubelet.pluginmanager.manager import PluginManager
+from kubeplug.node.kubelet.pluginmanager import PluginManager
 from kubeplug.node.kubelet.podresources import PodResources
 from kubeplug.node.kubelet.podworkers import PodWorkers
 from kubeplug.node.runtime.containers import PodRecord

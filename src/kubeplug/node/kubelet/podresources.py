@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import NO_NUMA_NODE
-from kubeplug.node.kubelet.devicemanager.ledger import Ledger
+from kubeplug.node.kubelet.devicemanager.state import Ledger
 from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState
 from kubeplug.node.kubelet.dramanager.claims import Claims
 from kubeplug.node.pods import Role, pod_key

@@ -11,10 +11,9 @@ from kubeplug.errors import ConfigError
 from kubeplug.model.grant import Claim
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.controlplane.allocation import Request
-from kubeplug.node.controlplane.shorthand import UNNAMED
 from kubeplug.node.manifests.pod import read_manifest, read_manifests
 from kubeplug.node.manifests.sections import LABEL, Section, checked_name, checked_object_name
-from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
+from kubeplug.node.pods import DEFAULT_NAMESPACE, UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 
 PodLike = PodSpec | Mapping[str, Any] | str | Request | Claim | Sequence[Request | Claim] | Sequence[Mapping[str, Any]]
 """A spec, a manifest, counts by resource, or the name of a resource of which one is wanted.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
-from kubeplug.node.kubelet.devicemanager.ledger import Ledger
+from kubeplug.node.kubelet.devicemanager.state import Ledger
 from kubeplug.node.pods import ClaimedDevice, Container, ContainerSpec, HeldDevice, Phase, Pod, PodSpec, Rejection, Role
 
 HealthOf = Callable[[str, str, str], tuple[Health, str]]

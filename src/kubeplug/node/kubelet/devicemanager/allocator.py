@@ -1,23 +1,61 @@
-"""Gives devices to containers."""
+"""Gives devices to containers: picks them, calls `Allocate`, and merges the plugins' answers."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import TypeVar
 
-from kubeplug.model.edits import Edits
+from kubeplug.model.edits import DeviceNode, Edits, Mount
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
-from kubeplug.node.kubelet.devicemanager.merging import merge_responses
-from kubeplug.node.kubelet.devicemanager.picking import Pick, plan_pick
 from kubeplug.node.kubelet.devicemanager.topology import MOST_NUMA_NODES, Nodes, Policy, choose_nodes, hints_for
 from kubeplug.node.pods import ContainerSpec, PodSpec, Rejection, Role
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import RpcError
 
+
+@dataclass(frozen=True)
+class Pick:
+    size: int
+    settled: Sequence[str]
+    candidates: Sequence[str] = ()
+    """What the rest is chosen from, best first. Empty if there is nothing left to choose."""
+
+    def complete(self, preferred: Iterable[str] = ()) -> list[str]:
+        """IDs that are no candidates are ignored, and a short answer is topped up."""
+        allowed = set(self.candidates)
+        ranked = [*self.settled, *(name for name in preferred if name in allowed), *self.candidates]
+        return list(dict.fromkeys(ranked))[: self.size]
+
+
 _Pools = defaultdict[str, list[str]]
 """By resource, the devices of a pod's finished init containers."""
+
+T = TypeVar("T")
+
+
+def plan_pick(
+    size: int,
+    reusable: Sequence[str],
+    free: Sequence[str],
+    numa_nodes: Mapping[str, Sequence[int]],
+    hinted: Set[int] | None,
+) -> Pick:
+    """There must be enough of `reusable` and `free` together."""
+    if (needed := size - len(reusable)) <= 0:
+        return Pick(size, reusable[:size])
+    if hinted is None:
+        return Pick(size, reusable, free)
+    aligned = [name for name in free if not hinted.isdisjoint(numa_nodes.get(name, ()))]
+    if len(aligned) > needed:
+        return Pick(size, reusable, aligned)
+    if len(aligned) == needed:
+        return Pick(size, [*reusable, *aligned])
+    unaligned = [name for name in free if name in numa_nodes and hinted.isdisjoint(numa_nodes[name])]
+    return Pick(size, [*reusable, *aligned], [*unaligned, *(name for name in free if name not in numa_nodes)])
 
 
 class Allocator:
@@ -129,3 +167,45 @@ class Allocator:
                 free, reusable = (stored.ids, []) if stored else (self._ledger.free(resource), pools[resource])
                 hints.append(hints_for(machine, numa_nodes, free, reusable, count))
         return choose_nodes(self._context.topology_policy, machine, hints)
+
+
+def merge_responses(responses: Sequence[pb.ContainerEdits]) -> tuple[Edits, list[str]]:
+    """The result, and a line for each value that was lost or is missing."""
+    warnings = [line for response in responses for line in _empty_paths(response)]
+
+    def first(kind: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+        kept: dict[str, T] = {}
+        for key, value in pairs:
+            if kept.setdefault(key, value) != value:
+                warnings.append(f"the {kind} {key} is set twice: {kept[key]!r} is kept, and {value!r} is dropped")
+        return kept
+
+    nodes = (
+        (node.container_path, DeviceNode(node.host_path, node.container_path, node.permissions))
+        for response in responses
+        for node in response.devices
+    )
+    mounts = (
+        (mount.container_path, Mount(mount.host_path, mount.container_path, mount.read_only))
+        for response in responses
+        for mount in response.mounts
+    )
+    edits = Edits(
+        nodes=list(first("device", nodes).values()),
+        mounts=list(first("mount", mounts).values()),
+        env=first("variable", (pair for response in responses for pair in sorted(response.envs.items()))),
+        annotations=first(
+            "annotation", (pair for response in responses for pair in sorted(response.annotations.items()))
+        ),
+        cdi_devices=list(dict.fromkeys(device.name for response in responses for device in response.cdi_devices)),
+    )
+    return edits, warnings
+
+
+def _empty_paths(response: pb.ContainerEdits) -> Iterator[str]:
+    for kind, entries in ("device", response.devices), ("mount", response.mounts):
+        for entry in entries:
+            for field in "host_path", "container_path":
+                if not getattr(entry, field):
+                    name = entry.host_path or entry.container_path or "''"
+                    yield f"the {kind} {name} has no {field}, which a real kubelet does not fill in"

@@ -11,9 +11,8 @@ from kubeplug.model.names import resource_name_problem
 from kubeplug.model.text import printable
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
-from kubeplug.node.kubelet.devicemanager.ledger import Stock
-from kubeplug.node.kubelet.devicemanager.store import Store
-from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.node.kubelet.devicemanager.state import Stock, Store
+from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.system.tasks import Spawn, stop
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb

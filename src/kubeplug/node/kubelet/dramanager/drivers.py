@@ -1,4 +1,4 @@
-"""The registered DRA drivers: the plugin manager's handler for the type `DRAPlugin`."""
+"""The registered DRA drivers, and the wiping of the ResourceSlices of those that are gone."""
 
 import asyncio
 import time
@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, NotFound, NotServed, slices_of
 from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
 from kubeplug.node.kubelet.dramanager.health import HealthCache
-from kubeplug.node.kubelet.dramanager.wiping import Wiper
-from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.node.kubelet.pluginmanager import PluginInfo
+from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import Spawn
 
 _NAMED_CHANGES = 4
@@ -140,3 +141,41 @@ class Drivers:
 def _first_few(items: list[str]) -> str:
     more = f", and {len(items) - _NAMED_CHANGES} more" if len(items) > _NAMED_CHANGES else ""
     return ", ".join(items[:_NAMED_CHANGES]) + more
+
+
+class Wiper:
+    def __init__(self, context: Context, spawn: Spawn) -> None:
+        self._context, self._spawn = context, spawn
+        self._pending: dict[str, asyncio.Task[None]] = {}
+        self.tried_at_start = asyncio.Event()
+
+    def schedule(self, driver: str) -> None:
+        """More bad news does not restart the timer."""
+        if driver not in self._pending:
+            delay = self._context.timers.wipe_delay if self._context.release.delays_wiping else 0
+            self._pending[driver] = self._spawn(self.wipe(driver, delay))
+
+    def cancel(self, driver: str) -> None:
+        if task := self._pending.pop(driver, None):
+            task.cancel()
+
+    async def wipe(self, driver: str | None, delay: float) -> None:
+        """Without a driver, all of the node's."""
+        context = self._context
+        backoff = Backoff(context.timers.first_backoff, context.timers.longest_backoff)
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                await context.cluster.delete_all(RESOURCE_SLICES, fields=slices_of(context.node_name, driver))
+                await context.slices.refresh()
+            except (NotFound, NotServed):
+                pass
+            except ApiError as error:
+                context.timeline.warn(driver or "kubelet", f"cannot wipe the ResourceSlices: {error}")
+                delay = backoff.next()
+                continue
+            finally:
+                self.tried_at_start.set()
+            if driver:
+                context.timeline.note(driver, "wiped its ResourceSlices")
+            return

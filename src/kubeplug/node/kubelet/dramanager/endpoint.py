@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
-from kubeplug.node.kubelet.pluginmanager.handler import PluginInfo
+from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods

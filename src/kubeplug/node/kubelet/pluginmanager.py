@@ -1,30 +1,56 @@
-"""Makes the registered plugins match the sockets that there are."""
+"""The plugin manager: registers the plugins that announce themselves with a socket in `plugins_registry`."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from glob import escape
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 from urllib.parse import quote
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from kubeplug.errors import KubeplugError
 from kubeplug.node.context import Context
-from kubeplug.node.kubelet.pluginmanager.handler import PluginHandler, PluginInfo
-from kubeplug.node.kubelet.pluginmanager.watcher import Desired, watch_sockets
 from kubeplug.node.timeline import Call, excerpt
+from kubeplug.system.files import PinnedFile
 from kubeplug.system.tasks import Spawn
+from kubeplug.system.watch import watch
 from kubeplug.wire import methods
 from kubeplug.wire.client import Connection, dial
 from kubeplug.wire.proto import registration_pb2 as pb
 from kubeplug.wire.rpc import RpcError
 
 
+@dataclass(frozen=True, kw_only=True)
+class PluginInfo:
+    type: str
+    name: str
+    endpoint: Path
+    versions: Sequence[str]
+    get_info: Call
+
+
 @dataclass(frozen=True)
 class Registered:
     token: UUID
     plugin: PluginInfo
+
+
+Desired = Mapping[Path, UUID]
+
+
+class PluginHandler(Protocol):
+    """To refuse a plugin, raise `KubeplugError`; the plugin is told its text."""
+
+    def validate(self, plugin: PluginInfo) -> None: ...
+
+    async def register(self, plugin: PluginInfo) -> None: ...
+
+    def deregister(self, plugin: PluginInfo) -> None:
+        """Up to 1.35 this also follows a `register` that failed."""
 
 
 class PluginManager:
@@ -122,3 +148,50 @@ class PluginManager:
 
     def _subject(self, path: Path) -> str:
         return str(path.relative_to(self._context.layout.root))
+
+
+async def watch_sockets(top: Path, on_change: Callable[[Desired], None]) -> NoReturn:
+    """Each socket is held open while it is known, so a successor cannot pass for it. No clock is involved."""
+    known: dict[Path, tuple[PinnedFile, UUID]] = {}
+    # The kubelet's first walk enters dot-directories, and it skips those that come later.
+    directories, _ = _walk(top, lambda _: True)
+    original = frozenset(directories)
+    try:
+        while True:
+            watched = directories
+            async with aclosing(watch([escape(str(path)) for path in watched])) as changes:
+                async for _ in changes:
+                    directories, sockets = _walk(top, original.__contains__)
+                    _update(known, sockets)
+                    on_change({path: token for path, (_, token) in known.items()})
+                    if directories != watched:
+                        break
+    finally:
+        for file, _token in known.values():
+            file.close()
+
+
+def _update(known: dict[Path, tuple[PinnedFile, UUID]], sockets: set[Path]) -> None:
+    for path, (file, _) in list(known.items()):
+        if path not in sockets or not file.in_place:
+            file.close()
+            del known[path]
+    for path in sorted(sockets - known.keys()):
+        with suppress(OSError):
+            known[path] = PinnedFile(path), uuid4()
+
+
+def _walk(top: Path, enters_hidden: Callable[[Path], bool]) -> tuple[set[Path], set[Path]]:
+    directories, sockets, pending = {top}, set(), [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                path, hidden = Path(entry.path), entry.name.startswith(".")
+                with suppress(OSError):
+                    mode = entry.stat(follow_symlinks=False).st_mode
+                    if stat.S_ISDIR(mode) and (not hidden or enters_hidden(path)):
+                        directories.add(path)
+                        pending.append(path)
+                    elif stat.S_ISSOCK(mode) and not hidden:
+                        sockets.add(path)
+    return directories, sockets

@@ -1,11 +1,24 @@
-"""Which devices there are, and who holds them. It outlives every connection, and does no I/O."""
+"""Which devices there are and who holds them, in memory and in the checkpoint file."""
 
+import asyncio
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from kubeplug.errors import describe
 from kubeplug.model.device import Health
-from kubeplug.node.kubelet.devicemanager.checkpoint import NO_NUMA_NODE, Allocation, Checkpoint
+from kubeplug.node.context import Context
+from kubeplug.node.kubelet.devicemanager.checkpoint import (
+    NO_NUMA_NODE,
+    Allocation,
+    Checkpoint,
+    CorruptCheckpoint,
+    decode,
+    encode,
+)
+from kubeplug.system.files import write_atomically
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
 
@@ -47,6 +60,11 @@ class Stock:
             for node in self.numa_nodes.get(name, [NO_NUMA_NODE]):
                 groups[node].append(name)
         return dict(groups)
+
+
+# The file holds every resource. To write it for each change, or at a fixed rate, would take quadratic time.
+_SHORTEST_DELAY = 0.2
+_BYTES_A_SECOND = 50_000
 
 
 class Ledger:
@@ -108,3 +126,45 @@ class Ledger:
 
     def _of_pod(self, uid: str) -> list[Allocation]:
         return [allocation for held in self._by_pod.get(uid, {}).values() for allocation in held.values()]
+
+
+class Store:
+    def __init__(self, context: Context) -> None:
+        self._layout, self._timeline = context.layout, context.timeline
+        self._scheduled: asyncio.TimerHandle | None = None
+        self._delay = _SHORTEST_DELAY
+        self.ledger = Ledger(self._load())
+
+    def changed(self) -> None:
+        self._scheduled = self._scheduled or asyncio.get_running_loop().call_later(self._delay, self.flush)
+        self._timeline.touch()
+
+    def flush(self) -> None:
+        if self._scheduled is None:
+            return
+        self._scheduled.cancel()
+        self._scheduled = None
+        content = encode(self.ledger.checkpoint())
+        self._delay = max(_SHORTEST_DELAY, len(content) / _BYTES_A_SECOND)
+        try:
+            # Our pods do not outlive this process, so there is no need to outlive a power cut.
+            write_atomically(self._layout.checkpoint, content, durable=False)
+        except OSError as error:
+            self._timeline.warn("kubelet", f"cannot write {self._layout.checkpoint}: {error.strerror}")
+
+    def _load(self) -> Checkpoint:
+        path = self._layout.checkpoint
+        try:
+            return decode(path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (CorruptCheckpoint, OSError) as error:
+            kept = _set_aside(path, self._layout.root)
+            self._timeline.warn("kubelet", f"{path} is corrupt, and now at {kept}: {describe(error)}")
+        return Checkpoint([], {})
+
+
+def _set_aside(path: Path, directory: Path) -> Path:
+    """Moves a file to where no kubelet wipes it, and over no earlier one."""
+    names = (directory / f"{path.name}.corrupt-{number}" for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
