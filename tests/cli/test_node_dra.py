@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from kubeplug.cli.node.apiserver import running_node
+from kubeplug.cli.node.startup import running_node
 from kubeplug.cli.node.view import _screen
 from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Node

@@ -1,5 +1,128 @@
 """`kubeplug check`."""
 
-from kubeplug.cli.check.command import check
+import json
+import math
+import os
+from pathlib import Path
 
-__all__ = ["check"]
+import click
+
+from kubeplug.errors import ConfigError
+from kubeplug.terminal.options import PATH, option, output_option
+
+_INTERRUPTED = 130
+
+
+def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+    if not (math.isfinite(seconds) and 0.1 <= seconds <= 3600):
+        raise click.BadParameter("use a number of seconds from 0.1 to 3600")
+    return seconds
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, metavar="-- COMMAND...", type=click.UNPROCESSED)
+@click.option("--list", "list_only", is_flag=True, help="Show the scenarios, and run nothing.")
+@click.option("--only", multiple=True, metavar="IDS", help="Run only these. IDS has commas and wildcards. Repeatable.")
+@click.option("--skip", multiple=True, metavar="IDS", help="Leave these out.")
+@click.option("--accept", multiple=True, metavar="IDS", help="Known failures: run and shown, but the exit status is 0.")
+@click.option("--strict", is_flag=True, help="Warnings also make the exit status 1.")
+@click.option(
+    "--timeout",
+    default=10.0,
+    callback=_seconds,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for each answer or recovery. A start gets twice that, and a fifth of it counts as slow.",
+)
+@option("--kubelet-version", metavar="VERSION", help="Whose behaviour to copy, from 1.32 to 1.37.  [default: newest]")
+@click.option(
+    "--standard-paths",
+    is_flag=True,
+    help="Run the plugin in a private mount namespace, where /var/lib/kubelet and the CDI directories are the node's.",
+)
+@click.option(
+    "--kubeconfig",
+    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    metavar="FILE",
+    help="DRA: an API server to use.  [default: start etcd and kube-apiserver from KUBEBUILDER_ASSETS or PATH]",
+)
+@click.option(
+    "--host-root",
+    type=click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True),
+    default="/",
+    metavar="DIR",
+    help="Where to look for the host paths and CDI specs that the plugin names.",
+)
+@output_option
+@click.option("--junit", type=PATH, metavar="FILE", help="Also write a JUnit XML report.")
+def check(
+    command: tuple[str, ...],
+    list_only: bool,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    accept: tuple[str, ...],
+    strict: bool,
+    timeout: float,
+    kubelet_version: str | None,
+    standard_paths: bool,
+    kubeconfig: Path | None,
+    host_root: Path,
+    output: str,
+    junit: Path | None,
+) -> None:
+    """Put any device plugin or DRA driver through what breaks plugins in the field.
+
+    \b
+      kubeplug check -- ./my-plugin --dir {plugin_dir}
+
+    In COMMAND, {plugin_dir}, {root}, {cdi_dir}, {node_name} and {kubeconfig} stand for those of an embedded node.
+    The plugin is started and killed many times, and touches its real hardware.
+    """
+    from kubeplug.check.catalog import SCENARIOS, Selection
+    from kubeplug.check.reports import Report, as_json, as_junit
+    from kubeplug.check.runner import run_check
+    from kubeplug.check.settings import Limits, Settings
+    from kubeplug.cli.check import view
+    from kubeplug.daemon.signals import run_until_signalled
+    from kubeplug.node.releases import NEWEST, find_release
+
+    selection = Selection.parse(only, skip, accept)
+    if list_only:
+        chosen = [one for one in SCENARIOS if selection.lists(one, ()) and one.id not in selection.skipped]
+        if output == "json":
+            click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in chosen]}, indent=2))
+        else:
+            view.print_scenarios(chosen)
+        return
+    if not command:
+        raise click.UsageError("give the plugin's command, as in: kubeplug check -- ./my-plugin --dir {plugin_dir}")
+    settings = Settings(
+        command=command,
+        limits=Limits.of(timeout),
+        kubelet_version=find_release(kubelet_version or NEWEST).version,
+        standard_paths=standard_paths,
+        kubeconfig=kubeconfig,
+        host_root=host_root,
+    )
+    report = Report(command)
+    if junit:
+        _write(junit, as_junit(report))  # Fails early, and leaves CI no older run's verdict.
+    settings.check()
+    with view.showing_progress(report) as progress:
+        run_until_signalled(run_check(settings, selection, report, progress))
+    if junit:
+        _write(junit, as_junit(report, strict=strict))
+    if output == "json":
+        click.echo(json.dumps(as_json(report), indent=2))
+    else:
+        view.print_report(report, selection)
+    status = _INTERRUPTED if not report.complete else int(report.failed(strict=strict))
+    click.get_current_context().exit(status)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        os.makedirs(path.parent, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise ConfigError(f"cannot write the --junit report to {path}: {error.strerror}") from error

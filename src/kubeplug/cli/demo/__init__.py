@@ -1,5 +1,47 @@
 """`kubeplug demo`."""
 
-from kubeplug.cli.demo.command import demo
+import logging
+from dataclasses import replace
 
-__all__ = ["demo"]
+import click
+
+from kubeplug.config.settings import Flags
+from kubeplug.daemon.logs import set_up_logging
+from kubeplug.daemon.signals import run_until_signalled
+from kubeplug.terminal.options import config_options, log_level_option
+
+_USUAL_HOST_DEVICES = {"fuse": "/dev/fuse", "tun": "/dev/net/tun", "kvm": "/dev/kvm"}
+_SIMULATED_GPUS = "{use: simulated, options: {count: 4}}"
+
+
+@click.command()
+@config_options
+@log_level_option("warning")
+def demo(flags: Flags, log_level: str) -> None:
+    """Serve the drivers to an embedded node, start pods, restart it, and show the recovery.
+
+    It needs no cluster and no root. It runs no containers, but it does call the drivers' hooks. With no
+    config, it serves simulated GPUs and whichever of fuse, tun and kvm exist here.
+    """
+    from kubeplug.cli.demo.tour import tour
+    from kubeplug.config.drivers import load_drivers
+    from kubeplug.config.settings import load_settings
+
+    set_up_logging(log_level, timestamps=False)
+    if log_level == "warning":
+        logging.getLogger("kubeplug.plugin.inventory.changelog").setLevel(logging.CRITICAL)  # The tour says the same.
+    loaded = load_drivers(load_settings(_with_defaults(flags)))
+    if (succeeded := run_until_signalled(tour(loaded.drivers, loaded.failures, flags.host_root))) is None:
+        raise click.Abort
+    click.get_current_context().exit(2 if loaded.failures else 0 if succeeded else 1)
+
+
+def _with_defaults(flags: Flags) -> Flags:
+    if flags.config or flags.drivers or flags.devices:
+        return flags
+    devices = [
+        f"{{name: {name}, groups: [{{count: 10, paths: [{path}]}}]}}"
+        for name, path in _USUAL_HOST_DEVICES.items()
+        if (flags.host_root / path.lstrip("/")).exists()
+    ]
+    return replace(flags, drivers=[_SIMULATED_GPUS], devices=devices)
