@@ -19,8 +19,13 @@ def watchers_of(gpu):
     return sum(thread.name == f"kubeplug-nvml-{gpu}" for thread in threading.enumerate())
 
 
-async def reload(served, driver):
+def start_reload(served, driver):
+    driver.state_directory = served.inventory.driver.state_directory
     served.inventory.replace_driver(driver)
+
+
+async def reload(served, driver):
+    start_reload(served, driver)
     await eventually(lambda: served.inventory.driver is driver)
 
 
@@ -38,7 +43,7 @@ async def test_an_xid_that_only_the_old_instance_hears_outlives_the_reload(machi
     (machine.root / "run").touch()  # No record can carry it.
     async with serve() as served:
         machine.set(1, fault_events="hang")
-        served.inventory.replace_driver(new := configure())
+        start_reload(served, new := configure())
         await eventually(lambda: watchers_of(1) == 2)
         machine.xid(1, 79)
         await served.until_unwell(G1)
@@ -72,6 +77,28 @@ async def test_an_xid_that_another_process_records_before_we_listen_is_kept(mach
         machine.set(1, fault_events=None)
         await eventually(lambda: "does not answer" not in served.unwell.get(G1, ""))
         assert "Xid 79" in served.unwell.get(G1, "")
+
+
+async def test_an_xid_that_another_process_records_later_is_seen_at_the_next_probe(machine, serve):
+    machine.add_gpus(2)
+    path = machine.root / f"run/kubeplug/nvidia/{G1}.json"
+    async with serve("health: {probeInterval: 0.02}") as served:
+        await eventually(path.exists)
+        record = json.loads(path.read_text())
+        record["history"]["faults"] = [{"xid": {"code": 79}, "at": time.monotonic()}]
+        path.write_text(json.dumps(record))
+        await served.until_unwell(G1)
+
+
+async def test_deleting_the_record_clears_a_gpu_although_there_is_a_copy(machine, serve):
+    machine.add_gpus(2)
+    async with serve() as served:
+        machine.xid(1, 79)
+        await served.until_unwell(G1)
+    assert (served.inventory.driver.state_directory / f"faults/{G1}.json").exists()
+    (machine.root / f"run/kubeplug/nvidia/{G1}.json").unlink()
+    async with serve() as served:
+        assert served.unwell == {}
 
 
 async def test_a_device_that_only_the_old_instance_knew_is_refused_in_words(machine, serve, configure):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 from kubeplug import Device, Driver, Edits, Grant, Note
 from kubeplug.drivers.host import events
@@ -26,8 +26,6 @@ _PCI_RESCAN_INTERVAL = 15.0  # Where uevents do not arrive, nothing else shows t
 class Host(Driver):
     Options = HostOptions
     options: HostOptions
-
-    _running: ClassVar[list["Host"]] = []
 
     @property
     def domain(self) -> str:
@@ -56,7 +54,7 @@ class Host(Driver):
 
     @cached_property
     def _usb_names(self) -> UsbNames:
-        return UsbNames()
+        return UsbNames(self.state_directory)
 
     async def __aenter__(self) -> Self:
         if self.options.domain is None:
@@ -68,14 +66,7 @@ class Host(Driver):
         for selector in (selector for group in self._groups for selector in group.paths):
             if advice := selector.idle_restriction:
                 log.warning("%s stays writable: %s", selector.path, advice)
-        # A stick that a reload renamed would look free, and go to a second pod.
-        if predecessor := next((other for other in self._running if other.host_root == self.host_root), None):
-            self._usb_names = predecessor._usb_names
-        self._running.append(self)
         return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._running.remove(self)
 
     def changes(self) -> AsyncIterator[None]:
         return events.changes(self._groups, self.host_root)

@@ -41,7 +41,7 @@ class Nvidia(Driver):
         self._spec_writer: Timer | None = None
 
     async def __aenter__(self) -> Self:
-        self._monitor = Monitor(self._host, self.options.health, self._policy)
+        self._monitor = Monitor(self._host, self.options.health, self._policy, self.state_directory)
         self._monitor.start()
         return self
 

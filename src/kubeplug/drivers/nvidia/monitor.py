@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from threading import Thread
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from kubeplug.drivers.nvidia.files import Host
 from kubeplug.drivers.nvidia.hardware import Gpu, Xid
 from kubeplug.drivers.nvidia.health import History, Policy
 from kubeplug.drivers.nvidia.options import HealthOptions
-from kubeplug.drivers.nvidia.records import Records
+from kubeplug.drivers.nvidia.records import SAVE_DELAY, Records
 from kubeplug.drivers.nvidia.watchers import Reading, Watchers
 
 log = logging.getLogger(__name__)
@@ -51,18 +52,16 @@ class Status:
 
 
 class Monitor:
-    _running: ClassVar[list["Monitor"]] = []
-    """During a reload there are two, and the old one may hear an Xid before the new one listens."""
-
-    def __init__(self, host: Host, options: HealthOptions, policy: Policy) -> None:
+    def __init__(self, host: Host, options: HealthOptions, policy: Policy, state_directory: Path | None) -> None:
         self.changed = asyncio.Event()
         self.nvml_error: str | None = None
         self._options, self._policy = options, policy
         self._loop = asyncio.get_running_loop()
         self._watchers = Watchers(host, options.probe_interval, policy)
-        self._records = Records(options.state_directory or host.locate("/run/kubeplug/nvidia"))
-        self._began = time.monotonic()
+        self._records = Records(options.state_directory or host.locate("/run/kubeplug/nvidia"), state_directory)
         self._histories = self._records.load()
+        self._has_predecessor = bool(self._histories)
+        self._has_taken_over = False
         self._readings: dict[int, Reading] = {}
         self._due: dict[int, float] = {}
         """When each GPU's next reading is overdue. Its thread moves that on."""
@@ -73,16 +72,11 @@ class Monitor:
         self._has_levels = asyncio.Event()
 
     def start(self) -> None:
-        for predecessor in self._of_this_machine():
-            for history in predecessor._histories.values():
-                self._remember(history)
-        self._running.append(self)
         self._spawn("count", self._watchers.count_gpus, self._on_loop(self._counted))
 
     def stop(self) -> None:
         """Nothing can interrupt a call of NVML, so the threads end by themselves, or with the process."""
         self._watchers.stopping.set()
-        self._running.remove(self)
         if self._deadline:
             self._deadline.cancel()
         self._records.flush()
@@ -90,6 +84,8 @@ class Monitor:
     async def statuses(self) -> list[Status]:
         """Waits until each GPU has been probed once or is overdue, so that the first list is whole and true."""
         await self._settled.wait()
+        if not self._has_taken_over:
+            await self._take_over()
         return [
             Status(index, self._history_at(index), reading, self._policy)
             for index, reading in sorted(self._readings.items())
@@ -103,9 +99,14 @@ class Monitor:
         self._has_levels.set()  # Only one caller pays for a measurement that hangs.
         return self._levels
 
-    def _of_this_machine(self) -> list["Monitor"]:
-        here = self._loop, self._watchers.host.root
-        return [monitor for monitor in self._running if (monitor._loop, monitor._watchers.host.root) == here]
+    async def _take_over(self) -> None:
+        """Adds what an earlier instance heard just before we listened, and leaves records for a later one."""
+        if self._has_predecessor:
+            await asyncio.sleep(SAVE_DELAY)
+        for history in list(self._histories.values()):
+            self._remember(self._records.catch_up(history))
+        self._records.flush()
+        self._has_taken_over = True
 
     def _history_at(self, index: int) -> History | None:
         if uuid := self._readings[index].uuid:
@@ -138,7 +139,7 @@ class Monitor:
             self.changed.set()
         for index in range(len(self._due), count):
             self._due[index] = time.monotonic() + min(_FIRST_READING_PATIENCE, self._options.probe_timeout)
-            report, alarm = partial(self._report, index), partial(self._post, self._tell_all, index)
+            report, alarm = partial(self._report, index), partial(self._post, self._alarmed, index)
             self._spawn(str(index), self._watchers.watch_gpu, index, report, alarm)
         self._check_deadlines()
         self._settle()
@@ -159,28 +160,19 @@ class Monitor:
         """Runs on the GPU's thread, and wakes the loop only if there is news, or a fault that may be over."""
         self._due[index] = time.monotonic() + self._options.probe_interval + self._options.probe_timeout
         history = self._histories.get(reading.uuid or "")
-        if self._readings.get(index) != reading or (history and history.faults):
+        has_faults = history and (history.faults or self._records.missed_faults(history.gpu.uuid))
+        if has_faults or self._readings.get(index) != reading:
             self._on_loop(self._read)(index, reading)
 
     def _read(self, index: int, reading: Reading) -> None:
         if reading.uuid:
-            history = self._history_of(index, reading.uuid)
+            history = self._records.catch_up(self._history_of(index, reading.uuid))
             if reading.gpu:
-                if not self._readings.get(index, Reading()).gpu:
-                    history = self._with_missed_faults(history)
                 history = replace(history, gpu=reading.gpu)
                 history = history.after_probe(reading.condition, reading.started, self._policy)
             self._remember(history)
         self._show(index, reading)
         self._check_deadlines()
-
-    def _with_missed_faults(self, history: History) -> History:
-        """In an upgrade, the old process records what happens until this one listens."""
-        newest = max([self._began, *(fault.at for fault in history.faults)])
-        for fault in self._records.faults(history.gpu.uuid):
-            if fault.at > newest:
-                history = history.after_xid(fault.xid, fault.at)
-        return history
 
     def _show(self, index: int, reading: Reading) -> None:
         if self._readings.get(index) != reading:
@@ -188,11 +180,8 @@ class Monitor:
             self.changed.set()
             self._settle()
 
-    def _tell_all(self, index: int, uuid: str, xid: Xid) -> None:
-        for monitor in self._of_this_machine():
-            monitor._alarmed(index, uuid, xid)
-
     def _alarmed(self, index: int, uuid: str, xid: Xid) -> None:
+        """Records an Xid, even after `stop`: the next instance may not have been listening yet."""
         if self._policy.counts(xid.code):
             self._remember(self._history_of(index, uuid).after_xid(xid, time.monotonic()))
         else:
