@@ -7,6 +7,7 @@ from kubeplug.model.device import Capacity, CounterSet, Device, Health, Note, Ta
 from kubeplug.model.edits import DeviceNode, Edits, Mount
 from kubeplug.model.grant import Choice, Claim, Grant
 from kubeplug.model.names import domain_problem, resource_name_problem
+from kubeplug.model.scalars import parse_value
 from kubeplug.model.text import name_some
 from kubeplug.system.files import write_atomically
 from kubeplug.system.watch import watch
@@ -32,6 +33,7 @@ __all__ = [
     "domain_problem",
     "linux",
     "name_some",
+    "parse_value",
     "resource_name_problem",
     "watch",
     "write_atomically",

@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
 
 import pytest
-from msgspec import Meta
+from msgspec import Meta, inspect
 
-from kubeplug import ConfigError
+from kubeplug import ConfigError, parse_value
 from kubeplug.config.convert import convert
 from kubeplug.config.document import parse_document
+from kubeplug.config.keys import RULES
 
 
 class Speed(Enum):
@@ -28,6 +30,7 @@ class Options:
     slot_count: Annotated[int, Meta(le=100)] = 0
     ratio: float = 0
     enabled: bool = False
+    letter: bool | str = ""
     speed: Speed | None = None
     firmware: Path | None = None
     ports: list[int] = field(default_factory=list)
@@ -54,6 +57,8 @@ def load(text):
         ("slot_count: 4.0", {"slot_count": 4}),
         ("ratio: 1e3", {"ratio": 1000}),
         ("enabled: 'On'", {"enabled": True}),
+        ("enabled: T", {"enabled": True}),
+        ("letter: f", {"letter": "f"}),
         ("speed: FAST", {"speed": Speed.FAST}),
         ("firmware: /a b", {"firmware": Path("/a b")}),
         ("ports: 80", {"ports": [80]}),
@@ -84,3 +89,19 @@ def test_an_error_names_the_line_the_key_and_the_fix(text, message):
     with pytest.raises(ConfigError) as caught:
         load(text)
     assert str(caught.value) == message
+
+
+def test_a_driver_reads_a_variable_as_the_file_is_read():
+    assert (parse_value("off", bool), parse_value("010", int), parse_value("0403", str)) == (False, 10, "0403")
+    with pytest.raises(ValueError, match="expected at most 100"):
+        parse_value("101", Annotated[int, Meta(le=100)])
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_key_rules_name_classes_and_keys_that_exist(name):
+    """A rule that a rename leaves behind would silently stop guarding its key."""
+    cls, rules = resolve_name(name), RULES[name]
+    assert name == f"{cls.__module__}:{cls.__qualname__}"
+    keys = {field.encode_name for each in (cls, *cls.__subclasses__()) for field in inspect.type_info(each).fields}
+    named = {rules.shorthand, *rules.aliases.values(), *rules.synonyms.values(), *rules.never_blank, *rules.restricting}
+    assert named - keys <= {None}

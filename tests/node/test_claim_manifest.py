@@ -1,10 +1,11 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from kubeplug.errors import ConfigError
 from kubeplug.node import Request
-from kubeplug.node.manifests.pod import parse_documents, read_manifests
+from kubeplug.node.manifests.pod import parse_pod
 from kubeplug.node.manifests.pod_like import pod_spec
 
 MANIFEST = """\
@@ -29,7 +30,7 @@ EXACTLY = "exactly: {deviceClassName: gpu.example.com, count: 2}"
 
 
 def read(text):
-    return read_manifests(parse_documents(text.encode(), "pod.yaml"))
+    return parse_pod(text.encode(), "pod.yaml")
 
 
 def selecting(expression):
@@ -39,6 +40,16 @@ def selecting(expression):
 def test_the_older_api_and_windows_line_ends_mean_the_same():
     older = MANIFEST.replace(EXACTLY, "deviceClassName: gpu.example.com\n          count: 2")
     assert read(older) == read(MANIFEST) == read(MANIFEST.replace("\n", "\r\n"))
+
+
+def test_a_file_in_utf_16_is_split_into_its_documents():
+    assert parse_pod(MANIFEST.encode("utf-16"), "pod.yaml") == read(MANIFEST)
+
+
+def test_a_switch_in_a_manifest_from_python_stays_a_switch():
+    template, pod = filter(None, yaml.safe_load_all(MANIFEST))
+    template["spec"]["spec"]["devices"]["config"] = [{"opaque": {"driver": "a.b", "parameters": {"fast": True}}}]
+    assert pod_spec([template, pod]).claims[0].spec.config[0].parameters == {"fast": True}
 
 
 def test_the_example_has_its_selector_and_its_parameters():

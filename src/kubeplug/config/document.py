@@ -27,7 +27,7 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass(frozen=True, slots=True)
 class YamlNode:
-    """Compares by what it says, not by where it stands."""
+    """A scalar's text, a list or a mapping. Two are equal if they say the same, wherever they stand."""
 
     value: "str | list[YamlNode] | dict[str, YamlNode] | None"
     source: str = field(compare=False)
@@ -38,6 +38,32 @@ class YamlNode:
     @property
     def place(self) -> str:
         return f"{self.source}:{self.line}" if self.line else self.source
+
+    @property
+    def as_list(self) -> "list[YamlNode]":
+        """Its items. One value stands for a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    @property
+    def entries(self) -> "dict[str, YamlNode]":
+        """Its keys and values. What is no mapping has none."""
+        return self.value if isinstance(self.value, dict) else {}
+
+    def require_mapping(self, path: str) -> "dict[str, YamlNode]":
+        if isinstance(self.value, str | list):
+            raise self.mismatch(path, "expected a mapping of 'key: value' lines")
+        return self.entries
+
+    def error(self, path: str, problem: str) -> ConfigError:
+        return ConfigError(": ".join(part for part in (self.place, path, problem) if part))
+
+    def mismatch(self, path: str, expected: str) -> ConfigError:
+        shapes = {list: "a list", dict: "a mapping", type(None): "nothing"}
+        return self.error(path, f"{expected}, found {shapes.get(type(self.value)) or repr(str(self.value)[:80])}")
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
 
 
 def read_document(path: Path) -> YamlNode:
@@ -50,10 +76,23 @@ def read_document(path: Path) -> YamlNode:
 
 
 def parse_document(content: bytes, source: str) -> YamlNode:
+    """Reads a file that may have only one document, not counting empty ones."""
+    found = (document for document in parse_documents(content, source) if document.value is not None)
+    first = next(found, YamlNode(None, source))
+    if second := next(found, None):
+        raise second.error("", "a second document starts; remove the '---' and merge them")
+    return first
+
+
+def parse_documents(content: bytes, source: str) -> Iterator[YamlNode]:
+    """Yields each document as it is parsed, with its lines in the whole file."""
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{source}: larger than the limit of 1 MiB; check that it is the right file")
     try:
-        return _Builder(source, yaml.parse(content, _Parser)).document()
+        events = yaml.parse(content, _Parser)
+        for event in events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                yield _Builder(source, events).node(next(events), 1)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain_syntax(error, content, source)) from error
     except yaml.YAMLError as error:
@@ -91,7 +130,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes, source: str) ->
 
 
 class _Builder:
-    """Works on the parser's events, so that the limits apply before anything large is built."""
+    """Builds one document from the parser's events, so that the limits apply before anything large is built."""
 
     def __init__(self, source: str, events: Iterator[yaml.Event]) -> None:
         self._source = source
@@ -100,23 +139,12 @@ class _Builder:
         self._values = 0
         self._deepest = 0
 
-    def document(self) -> YamlNode:
-        found = YamlNode(None, self._source)
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and (node := self._node(event, 1)).value is not None:
-                if found.value is not None:
-                    raise ConfigError(f"{node.place}: a second document starts; remove the '---' and merge them")
-                found = node
-        return found
-
-    def _node(self, event: yaml.Event, depth: int) -> YamlNode:
+    def node(self, event: yaml.Event, depth: int) -> YamlNode:
         assert isinstance(event, yaml.NodeEvent)
         node = YamlNode(None, self._source, event.start_mark.line + 1 if event.start_mark else None)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise ConfigError(
-                    f"{node.place}: *{event.anchor} refers to no finished anchor above; quote it if it is text"
-                )
+                raise node.error("", f"*{event.anchor} refers to no finished anchor above; quote it if it is text")
             target, size, height = self._anchors[event.anchor]
             self._count(node, size, depth + height)
             return target
@@ -138,15 +166,13 @@ class _Builder:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise ConfigError(f"{node.place}: {_TOO_DEEP}")
+            raise node.error("", _TOO_DEEP)
         if self._values > MAX_VALUES:
-            raise ConfigError(
-                f"{node.place}: more than the limit of {MAX_VALUES:,} values, with aliases expanded; use fewer"
-            )
+            raise node.error("", f"more than the limit of {MAX_VALUES:,} values, with aliases expanded; use fewer")
 
     def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
+            yield self.node(event, depth + 1)
 
     def _mapping(self, depth: int) -> dict[str, YamlNode]:
         entries: dict[str, YamlNode] = {}
@@ -154,13 +180,13 @@ class _Builder:
         children = self._children(depth)
         for key, value in zip(children, children, strict=True):
             if not isinstance(key.value, str):
-                raise ConfigError(f"{key.place}: a key must be text; is a template's {{{{ }}}} left unfilled?")
+                raise key.error("", "a key must be text; is a template's {{ }} left unfilled?")
             if _NO_BREAK_SPACE in key.value and not key.quoted:
-                raise ConfigError(f"{key.place}: {_RETYPE_SPACES}")
+                raise key.error("", _RETYPE_SPACES)
             if key.value == "<<" and not key.quoted:
-                for base in value.value if isinstance(value.value, list) else [value]:
+                for base in value.as_list:
                     if not isinstance(base.value, dict):
-                        raise ConfigError(f"{key.place}: '<<' merges mappings; give it an alias of one")
+                        raise key.error("", "'<<' merges mappings; give it an alias of one")
                     inherited = base.value | inherited
             elif key.value in entries:
                 raise ConfigError(

@@ -1,76 +1,177 @@
-"""Matches the keys that people type to a schema's fields, and guesses what an unknown key meant."""
+"""Says how each section of the config treats its keys, and guesses what an unknown key meant."""
 
+import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from msgspec import inspect
 
+from kubeplug.config.document import YamlNode, join
+from kubeplug.model.scalars import BOOLEANS
+
+log = logging.getLogger(__name__)
+
 Record = inspect.StructType | inspect.DataclassType
 
+MAX_UNKNOWN_KEYS = 100
+
 _LONGEST_KEY = 64
+_REMARKS = ("comment", "description")
+_EXCLUSIONS = ("exclu", "except", "deny", "blacklist", "blocklist")
+_SWITCHES = {"enable": False, "enabled": False, "disable": True, "disabled": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyRules:
+    """How one section is read. The defaults hold for outside drivers: every unknown key is an error."""
+
+    shorthand: str | None = None  # The key that a bare string stands for.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Other spellings, which are accepted.
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # Not accepted, but the message names the right key.
+    trims: bool = False  # Text loses the white space around it, and empty text is as good as no key.
+    never_blank: tuple[str, ...] = ()  # Keys that need a value if they are there at all.
+    lenient: bool = False  # An unknown key is a warning, unless losing it could expose more than was meant.
+    restricting: tuple[str, ...] = ()  # Keys that limit access, so that a near miss of one is always an error.
+    selects: bool = False  # Its keys narrow a match, so a key that resembles none is taken to restrict too.
+    neighbour: str | None = None  # A class whose keys may stray into this section.
+
+
+_HOST = KeyRules(lenient=True, trims=True)
+_USB_KEYS = ("vendor", "product", "port", "interface", "node")
+_PCI_KEYS = ("vendor", "device", "class", "address", "driver", "node", "permissions")
+
+RULES = {
+    "kubeplug.config.settings:RunDefaults": KeyRules(trims=True),
+    "kubeplug.config.settings:ConfigFile": replace(
+        _HOST, aliases={"device": "devices"}, restricting=("api",), neighbour="kubeplug.drivers.host:Host.Options"
+    ),
+    "kubeplug.config.settings:DriverSection": KeyRules(shorthand="use", trims=True, restricting=("api", "options")),
+    "kubeplug.drivers.host.options:HostOptions": _HOST,
+    "kubeplug.drivers.host.options:DeviceSection": _HOST,
+    "kubeplug.drivers.host.options:Group": replace(_HOST, restricting=("each", "mode")),
+    "kubeplug.drivers.host.options:PathSelector": replace(
+        _HOST,
+        shorthand="path",
+        restricting=("permissions", "readOnly", "type"),
+        synonyms={"ro": "readOnly", "access": "permissions", "containerPath": "mountPath"},
+    ),
+    "kubeplug.drivers.host.options:UsbSelector": replace(
+        _HOST, selects=True, never_blank=_USB_KEYS, restricting=(*_USB_KEYS, "serial", "permissions")
+    ),
+    "kubeplug.drivers.host.options:PciSelector": replace(
+        _HOST,
+        selects=True,
+        never_blank=_PCI_KEYS,
+        restricting=_PCI_KEYS,
+        synonyms={"product": "device", "slot": "address"},
+    ),
+    # NVIDIA's plugin accepts any key, so its users' files have strays. Those that limit access must be right.
+    "kubeplug.drivers.nvidia.options:NvidiaSection": KeyRules(
+        lenient=True,
+        restricting=(
+            *("exclude", "devices", "rename", "renameByDefault", "failRequestsGreaterThanOne"),
+            *("deviceListStrategy", "mps", "imex"),
+        ),
+    ),
+}
+"""By class, which subclasses inherit. Classes are named and not imported, so that unused drivers are not loaded."""
+
+
+def rules_of(record: Record) -> KeyRules:
+    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in record.cls.__mro__)
+    return next((RULES[name] for name in names if name in RULES), None) or KeyRules()
 
 
 def fold(key: str) -> str:
-    """`mountPath`, `mountpath`, `mount_path` and `mount-path` are one key."""
+    """Makes `mountPath`, `mountpath`, `mount_path` and `mount-path` one key."""
     return re.sub(r"[-_]", "", key.strip()).lower()
 
 
 def bare(kind: inspect.Type) -> inspect.Type:
-    while isinstance(kind, inspect.Metadata):
-        kind = kind.type
-    return kind
+    return kind.type if isinstance(kind, inspect.Metadata) else kind
 
 
-def description(kind: inspect.Type) -> str:
-    return str((kind.extra_json_schema or {}).get("description", "")) if isinstance(kind, inspect.Metadata) else ""
-
-
-@dataclass(frozen=True)
-class Intent:
-    """A field that an unknown key may have meant, and where it belongs."""
-
+class _KnownKey(NamedTuple):
     key: str
     path: str
     restricts: bool
-    """Whether leaving it unset could expose more than was meant."""
 
 
-def likely_intent(key: str, here: Record, path: str, root: inspect.Type, root_path: str) -> Intent | None:
-    """A field of that name elsewhere, or else a similar name: here first, then anywhere."""
-    nearby = list(_intents(here, path, ()))
-    siblings = [intent for intent in nearby if intent.path == join(path, intent.key)]
-    anywhere = [*nearby, *_intents(root, root_path, ())]
-    synonyms = {fold(word): fold(meant) for word, meant in getattr(here.cls, "synonyms", {}).items()}
-    typed = fold(key)[:_LONGEST_KEY]
-    typed = synonyms.get(typed, typed)
-    for candidates, cutoff in (siblings, 0.85), (anywhere, 1.0), (siblings, 0.7), (anywhere, 0.8):
-        by_name = {fold(intent.key): intent for intent in reversed(candidates)}
-        if matches := get_close_matches(typed, by_name, 1, cutoff):
-            return by_name[matches[0]]
-    return next((intent for intent in siblings if _is_related(typed, fold(intent.key))), None)
+class UnknownKeys:
+    """Judges the unknown keys of one document, whose type is `root`. Those that start with `x-` hold anchors."""
+
+    def __init__(self, root: inspect.Type, root_path: str) -> None:
+        self._root = root
+        self._root_path = root_path
+        self._ignored: set[tuple[type, str]] = set()
+
+    def report(self, key: str, item: YamlNode, record: Record, path: str) -> None:
+        """Warns once if the key can safely be ignored, and otherwise raises `ConfigError`."""
+        excludes = _excludes_devices(key, item)
+        if key.startswith("x-") or ((record.cls, key) in self._ignored and not excludes):
+            return
+        place = join(path, key[:80])
+        if len(self._ignored) >= MAX_UNKNOWN_KEYS:
+            raise item.error(place, f"more than {MAX_UNKNOWN_KEYS} unknown keys; check that it is the right file")
+        if (meant := self._likely_meant(key, record, path)) is None:
+            known = ", ".join(field.encode_name for field in record.fields)
+            advice = f"the keys here are {known}" if known else "there are no keys here, so remove it"
+        elif meant.path == join(path, meant.key):
+            advice = f"did you mean {meant.key!r}?"
+        else:
+            advice = f"did you mean {meant.path}? Check its indentation"
+        rules = rules_of(record)
+        restricts = meant.restricts if meant else rules.selects and fold(key) not in _REMARKS
+        if restricts or excludes or not rules.lenient:
+            raise item.error(place, f"unknown key; {advice}")
+        self._ignored.add((record.cls, key))
+        log.warning("%s", item.error(place, f"unknown key, ignored; {advice}"))
+
+    def _likely_meant(self, key: str, record: Record, path: str) -> _KnownKey | None:
+        """Finds a key of that name elsewhere, or else a similar name: here first, then anywhere."""
+        nearby = list(_known_keys(record, path))
+        siblings = [known for known in nearby if known.path == join(path, known.key)]
+        anywhere = [*nearby, *_known_keys(self._root, self._root_path)]
+        synonyms = {fold(word): fold(meant) for word, meant in rules_of(record).synonyms.items()}
+        typed = fold(key)[:_LONGEST_KEY]
+        typed = synonyms.get(typed, typed)
+        for candidates, cutoff in (siblings, 0.85), (anywhere, 1.0), (siblings, 0.7), (anywhere, 0.8):
+            by_name = {fold(known.key): known for known in reversed(candidates)}
+            if matches := get_close_matches(typed, by_name, 1, cutoff):
+                return by_name[matches[0]]
+        return next((known for known in siblings if _is_related(typed, fold(known.key))), None)
 
 
 def _is_related(typed: str, key: str) -> bool:
-    """As `serialNumber` is to `serial`, and `perms` to `permissions`."""
+    """Whether they share a stem, as `serialNumber` does with `serial`, and `perms` with `permissions`."""
     return len(key) >= 4 and (typed.startswith(key[:4]) or typed.endswith(key))
 
 
-def join(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
+def _excludes_devices(key: str, item: YamlNode) -> bool:
+    """Whether it reads like `exclude: /dev/sda` or `enabled: false`."""
+    word, text = fold(key), item.value.strip() if isinstance(item.value, str) else ""
+    if word in _SWITCHES:
+        return BOOLEANS.get(text.lower()) is _SWITCHES[word]
+    return word.startswith(_EXCLUSIONS) and bool(item.value)
 
 
-def _intents(kind: inspect.Type, path: str, enclosing: tuple[type, ...]) -> Iterator[Intent]:
+def _known_keys(kind: inspect.Type, path: str, enclosing: tuple[type, ...] = ()) -> Iterator[_KnownKey]:
+    """Yields every key in and below a type, a section's own before those of its parts."""
     kind = bare(kind)
     if isinstance(kind, inspect.UnionType):
         for member in kind.types:
-            yield from _intents(member, path, enclosing)
+            yield from _known_keys(member, path, enclosing)
     elif isinstance(kind, inspect.CollectionType):
-        yield from _intents(kind.item_type, f"{path}[]", enclosing)
+        yield from _known_keys(kind.item_type, f"{path}[]", enclosing)
     elif isinstance(kind, Record) and kind.cls not in enclosing:
-        restricting = getattr(kind.cls, "restricting_keys", ())
-        for field in kind.fields:
-            yield Intent(field.encode_name, join(path, field.encode_name), field.encode_name in restricting)
-        for field in kind.fields:
-            yield from _intents(field.type, join(path, field.encode_name), (*enclosing, kind.cls))
+        rules = rules_of(kind)
+        for each in kind.fields:
+            yield _KnownKey(each.encode_name, join(path, each.encode_name), each.encode_name in rules.restricting)
+        for each in kind.fields:
+            yield from _known_keys(each.type, join(path, each.encode_name), (*enclosing, kind.cls))
+        if rules.neighbour:
+            yield from _known_keys(inspect.type_info(resolve_name(rules.neighbour)), path)

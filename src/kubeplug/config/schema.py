@@ -1,111 +1,70 @@
-"""Makes `schema.json` from the types that the loader reads. Run `python -m kubeplug.config.schema` to renew it.
-
-An editor types scalars as YAML does, so text fields also take numbers: to it, the USB ID 2838 is one.
-"""
+"""Makes `schema.json` from the types that the loader reads. Run `python -m kubeplug.config.schema` to renew it."""
 
 import json
 import re
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from msgspec import NODEFAULT, inspect
+import msgspec
 
 from kubeplug.config.classes import BUILT_IN, find_driver_class
-from kubeplug.config.keys import Record, bare, description
+from kubeplug.config.keys import RULES
 from kubeplug.config.settings import HOST_DRIVER, NVIDIA_DRIVER, ConfigFile
 
 SCHEMA_FILE = Path(__file__).with_name("schema.json")
 
 Schema = dict[str, Any]
 
-_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 
-
-def build_schema() -> Schema:
-    definitions: dict[str, Schema] = {}
-    options = {name: _schema(inspect.type_info(find_driver_class(name).Options), definitions) for name in BUILT_IN}
-    ours = _schema(inspect.type_info(ConfigFile), definitions)
-    host = definitions[find_driver_class(HOST_DRIVER).Options.__name__]["properties"]
+def render_schema() -> str:
+    types = {name: find_driver_class(name).Options for name in BUILT_IN}
+    (config_file, *references), components = msgspec.json.schema_components(
+        [ConfigFile, *types.values()],
+        schema_hook=lambda cls: {"type": "string"} if cls is Path else {"description": "Its driver gives the type."},
+        ref_template="#/definitions/{name}",
+    )
+    options = dict(zip(types, references, strict=True))
+    definitions = {name: _as_people_write(schema) for name, schema in components.items()}
+    for name, rules in RULES.items():
+        if rules.shorthand:
+            definitions[name.partition(":")[2]]["type"] = ["object", "string"]
+    host = definitions[types[HOST_DRIVER].__name__]["properties"]
     definitions[ConfigFile.__name__]["properties"] |= host | {"device": host["devices"]}
     definitions["DriverSection"]["allOf"] = [
-        {"if": {"properties": {"use": {"const": name}}}, "then": {"properties": {"options": _or_blank(schema)}}}
-        for name, schema in options.items()
+        {
+            "if": {"properties": {"use": {"const": name}}},
+            "then": {"properties": {"options": {"anyOf": [reference, {"type": "null"}]}}},
+        }
+        for name, reference in options.items()
     ]
-    return {
+    schema = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "kubeplug's config file",
         "if": {"type": "object", "required": ["version"]},
         "then": options[NVIDIA_DRIVER],
-        "else": ours,
+        "else": config_file,
         "definitions": definitions,
     }
+    return json.dumps(schema, indent=1) + "\n"
 
 
-def _or_blank(schema: Schema) -> Schema:
-    return {"anyOf": [schema, {"type": "null"}]}
-
-
-def _schema(annotated: inspect.Type, definitions: dict[str, Schema]) -> Schema:
-    words = description(annotated)
-    return _shape(bare(annotated), definitions) | ({"description": words} if words else {})
-
-
-def _shape(kind: inspect.Type, definitions: dict[str, Schema]) -> Schema:
-    match kind:
-        case inspect.StructType() | inspect.DataclassType():
-            return _record(kind, definitions)
-        case inspect.UnionType():
-            members = [_schema(member, definitions) for member in kind.types]
-            return {} if {} in members else {"anyOf": members}
-        case inspect.CollectionType():
-            item = _schema(kind.item_type, definitions)
-            return {"anyOf": [{"type": "array", "items": item, "minItems": kind.min_length or 0}, item]}
-        case inspect.DictType():
-            return {"type": "object", "additionalProperties": _schema(kind.value_type, definitions)}
-        case inspect.IntType() | inspect.FloatType():
-            bounds = {word: getattr(kind, name) for name, word in _BOUNDS.items() if getattr(kind, name) is not None}
-            return {"type": "integer" if isinstance(kind, inspect.IntType) else "number"} | bounds
-        case inspect.StrType():
-            if kind.pattern and not re.search(kind.pattern, "0660"):
-                return {"type": "string", "pattern": kind.pattern}
-            return {"type": ["string", "number"]} | ({"pattern": kind.pattern} if kind.pattern else {})
-        case inspect.LiteralType():
-            return {"enum": list(kind.values)}
-        case inspect.EnumType():
-            choices: list[Enum] = list(kind.cls)
-            return {"enum": [choice.value for choice in choices]}
-        case inspect.BoolType():
-            return {"type": "boolean"}
-        case inspect.NoneType():
-            return {"type": "null"}
-        case inspect.CustomType() if issubclass(kind.cls, Path):
-            return {"type": "string"}
-    return {}
-
-
-def _record(kind: Record, definitions: dict[str, Schema]) -> Schema:
-    name = kind.cls.__name__
-    if name not in definitions:
-        summary = (kind.cls.__doc__ or name).strip().partition("\n")[0]
-        definitions[name] = {} if summary.startswith(name) else {"description": summary}
-        definitions[name] |= {
-            "type": ["object", "string"] if hasattr(kind.cls, "shorthand_key") else "object",
-            "properties": {field.encode_name: _field(field, definitions) for field in kind.fields},
-            "required": [field.encode_name for field in kind.fields if field.required],
-            "patternProperties": {"^x-": {}},
-            "additionalProperties": False,
-        }
-    return {"$ref": f"#/definitions/{name}"}
-
-
-def _field(field: inspect.Field, definitions: dict[str, Schema]) -> Schema:
-    shown = field.default is not NODEFAULT and isinstance(field.default, str | int | float)
-    return _schema(field.type, definitions) | ({"default": field.default} if shown else {})
-
-
-def render_schema() -> str:
-    return json.dumps(build_schema(), indent=1) + "\n"
+def _as_people_write(schema: Schema) -> Schema:
+    """Lets one value stand for a list, and marks unknown keys. Only a scalar's default is worth showing."""
+    if not isinstance(schema.get("default"), str | int | float):
+        schema.pop("default", None)
+    match schema:
+        case {"anyOf": members}:
+            return schema | {"anyOf": [_as_people_write(member) for member in members]}
+        case {"properties": fields}:
+            properties = {key: _as_people_write(field) for key, field in fields.items()}
+            return schema | {"properties": properties, "patternProperties": {"^x-": {}}, "additionalProperties": False}
+        case {"items": item}:
+            item = _as_people_write(item)
+            return {"anyOf": [schema | {"items": item}, item]}
+        case {"type": "string"} if re.search(schema.get("pattern", ""), "0660"):
+            # An editor types scalars as YAML does, so to it the USB ID 2838 is a number.
+            return schema | {"type": ["string", "number"]}
+    return schema
 
 
 if __name__ == "__main__":

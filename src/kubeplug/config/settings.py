@@ -2,20 +2,20 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from kubeplug.config.classes import find_driver_class
-from kubeplug.config.convert import Unread, convert, error_at
+from kubeplug.config.convert import Unread, convert
 from kubeplug.config.document import YamlNode, parse_document, read_document
 from kubeplug.config.keys import fold
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
 from kubeplug.model.names import domain_problem
+from kubeplug.model.text import name_some
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,6 @@ class DriverSection(Struct, frozen=True):
     api: Api | None = None
     options: Unread | None = None
 
-    shorthand_key: ClassVar = "use"
-    restricting_keys: ClassVar = ("api", "options")
-    trims: ClassVar = True
-
 
 class RunDefaults(Struct, frozen=True, kw_only=True, rename="kebab"):
     """generic-device-plugin's keys for what are otherwise flags of `kubeplug run`."""
@@ -46,8 +42,6 @@ class RunDefaults(Struct, frozen=True, kw_only=True, rename="kebab"):
     plugin_directory: str | None = None
     log_level: Literal["all", "debug", "info", "warn", "warning", "error", "none"] | None = None
     listen: str | None = None
-
-    trims: ClassVar = True
 
 
 class ConfigFile(RunDefaults, frozen=True, kw_only=True):
@@ -58,55 +52,33 @@ class ConfigFile(RunDefaults, frozen=True, kw_only=True):
     devices: Unread | None = None
     drivers: tuple[DriverSection, ...] = ()
 
-    lenient: ClassVar = True
-    restricting_keys: ClassVar = ("api",)
-    aliases: ClassVar = {"device": "devices"}
-
-
-def default_config(*, working_directory: bool) -> Path | None:
-    if found := next((path for directory in SYSTEM_DIRECTORIES for path in _files_in(directory)), None):
-        return found
-    # Many programs have a config.yaml, so the one here counts only if it lists host devices.
-    for path in _files_in(Path()) if working_directory else ():
-        if _own_keys(read_document(path)) - {"drivers"}:
-            return path
-    return None
-
-
-def _files_in(directory: Path) -> Iterator[Path]:
-    return (directory / name for name in _NAMES if os.path.isfile(directory / name))
-
 
 def _own_keys(document: YamlNode) -> set[str]:
-    keys = document.value if isinstance(document.value, dict) else ()
-    return {fold(key) for key in keys} & {"device", "devices", "drivers"}
+    return {fold(key) for key in document.entries} & {"device", "devices", "drivers"}
 
 
 def read_config(document: YamlNode) -> ConfigFile:
-    entries = document.value if isinstance(document.value, dict) else {}
+    """Reads our own format or NVIDIA's, which goes whole to the nvidia driver."""
+    entries = document.entries
     marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
     if not marks:
-        return convert(document, ConfigFile, neighbour=lambda: find_driver_class(HOST_DRIVER).Options)
+        return convert(document, ConfigFile)
     if ours := _own_keys(document):
-        raise error_at(
-            entries[marks[0]],
+        raise entries[marks[0]].error(
             marks[0],
             f"marks NVIDIA's format, which has no `{min(ours)}`; remove it, and put any NVIDIA settings under "
             "drivers: [{use: nvidia, options: ...}]",
         )
-    versioned = replace(
-        document, value={"version": YamlNode("v1", document.source)} | entries
-    )  # As its plugin assumes.
+    # NVIDIA's plugin takes a file with no version as v1.
+    versioned = replace(document, value={"version": YamlNode("v1", document.source)} | entries)
     return ConfigFile(drivers=(DriverSection(use=NVIDIA_DRIVER, options=Unread(versioned, "")),))
 
 
 def read_run_defaults(document: YamlNode) -> RunDefaults:
-    """Reads nothing else and so warns of nothing, for use before the log is set up."""
-    entries = document.value if isinstance(document.value, dict) else {}
+    """Reads only the keys that stand for flags, and so warns of nothing before the log is set up."""
     wanted = {fold(name) for name in RunDefaults.__struct_fields__}
-    return convert(
-        YamlNode({key: entries[key] for key in entries if fold(key) in wanted}, document.source), RunDefaults
-    )
+    entries = {key: item for key, item in document.entries.items() if fold(key) in wanted}
+    return convert(YamlNode(entries, document.source), RunDefaults)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,10 +118,17 @@ class Settings:
 
 
 def find_config(flags: Flags) -> Path | None:
-    """Whoever names a driver gets that driver alone, and whoever names a device gets no stray ./config.yaml."""
+    """Picks the file to read. Naming a driver rules out the default ones, and naming a device ./config.yaml."""
     if flags.config or flags.drivers:
         return flags.config
-    return default_config(working_directory=not flags.devices)
+    for path in (directory / name for directory in SYSTEM_DIRECTORIES for name in _NAMES):
+        if os.path.isfile(path):
+            return path
+    # Many programs have a config.yaml, so the one here counts only if it lists host devices.
+    for path in map(Path, () if flags.devices else _NAMES):
+        if os.path.isfile(path) and _own_keys(read_document(path)) - {"drivers"}:
+            return path
+    return None
 
 
 def require_host_root(flags: Flags) -> None:
@@ -186,7 +165,7 @@ def _parse_flag(name: str, values: Sequence[str]) -> list[YamlNode]:
 def _domain(flags: Flags, file: ConfigFile) -> YamlNode | None:
     node = YamlNode(flags.domain, "--domain") if flags.domain else file.domain.node if file.domain else None
     if node and (problem := domain_problem(convert(node, str, "domain"))):
-        raise error_at(node, "domain", problem)
+        raise node.error("domain", problem)
     return node
 
 
@@ -196,11 +175,8 @@ def _host_entries(flags: Flags, file: ConfigFile, api: Api) -> list[DriverEntry]
             log.warning("--device replaces the devices of %s", flags.config)
         parsed = _parse_flag("--device", flags.devices)
         if blank := next((node for node in parsed if node.value is None), None):
-            raise error_at(
-                blank, "", "is empty; give it a device, as in '{name: fuse, groups: [{paths: [/dev/fuse]}]}'"
-            )
-        listed = [item for node in parsed for item in (node.value if isinstance(node.value, list) else [node])]
-        devices = YamlNode(listed, "--device")
+            raise blank.error("", "is empty; give it a device, as in '{name: fuse, groups: [{paths: [/dev/fuse]}]}'")
+        devices = YamlNode([item for node in parsed for item in node.as_list], "--device")
     elif file.devices and file.devices.node.value:
         devices = file.devices.node
     else:
@@ -227,12 +203,12 @@ def _driver_entries(flags: Flags, file: ConfigFile, api: Api) -> list[DriverEntr
         same_in_file = [known for known in from_file if known.use == text]
         chosen += same_in_file or [entry(convert(node, DriverSection), node.source, Path())]
     if dropped := [known.use for known in from_file if known not in chosen]:
-        log.warning("--driver replaces the drivers of %s, so %s will not run", flags.config, ", ".join(dropped))
+        log.warning("--driver replaces the drivers of %s, so %s will not run", flags.config, name_some(dropped))
     return chosen
 
 
 def _quote_plain(values: Sequence[str]) -> list[str]:
-    """A name or a path is taken as typed; only a mapping is YAML."""
+    """Quotes names and paths, so that they are taken as typed and only a mapping is YAML."""
     return [text if text.lstrip().startswith(("{", "use:")) else "'" + text.replace("'", "''") + "'" for text in values]
 
 

@@ -86,7 +86,7 @@ def test_variables_beat_the_file(configure, monkeypatch):
     """).options
     variables = """
         MIG_STRATEGY=mixed FAIL_ON_INIT_ERROR=False NVIDIA_DRIVER_ROOT=/run/nvidia/driver NVIDIA_DEV_ROOT=/
-        GDRCOPY_ENABLED=1 GDS_ENABLED=t MOFED_ENABLED= DEVICE_DISCOVERY_STRATEGY=nvml PASS_DEVICE_SPECS=true
+        GDRCOPY_ENABLED=1 GDS_ENABLED=t MOFED_ENABLED= DEVICE_DISCOVERY_STRATEGY=nvml PASS_DEVICE_SPECS=yes
         DEVICE_LIST_STRATEGY=envvar,cdi-cri DEVICE_ID_STRATEGY=index SHARED_DEVICES_ALLOCATION_POLICY=packed
         CDI_ANNOTATION_PREFIX=nvidia.cdi.k8s.io/ NVIDIA_CTK_PATH=/older NVIDIA_CDI_HOOK_PATH=/opt/nvidia-cdi-hook
         CONTAINER_DRIVER_ROOT=/driver MPS_ROOT=/run/nvidia/mps IMEX_REQUIRED=false

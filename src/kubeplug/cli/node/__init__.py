@@ -157,11 +157,11 @@ def admit(pod: tuple[str, ...], root: Path | None, name: str | None, timeout: fl
 
 def _read_pod(words: tuple[str, ...], name: str | None) -> "PodSpec":
     from kubeplug.config.document import MAX_BYTES
-    from kubeplug.node.manifests.pod import parse_documents, read_manifests
+    from kubeplug.node.manifests.pod import parse_pod
     from kubeplug.node.manifests.pod_like import pod_spec
 
     if words == ("-",):
-        return pod_spec(read_manifests(parse_documents(sys.stdin.buffer.read(MAX_BYTES + 1), "stdin")), name)
+        return pod_spec(parse_pod(sys.stdin.buffer.read(MAX_BYTES + 1), "stdin"), name)
     if len(words) == 1 and ("=" not in words[0] or os.path.exists(words[0])):
         path = Path(words[0])
         try:
@@ -171,7 +171,7 @@ def _read_pod(words: tuple[str, ...], name: str | None) -> "PodSpec":
             is_file = path.suffix.lower() in (".yaml", ".yml", ".json") or os.path.exists(path)
             other_fix = "" if is_file else f", or write {words[0]}=1 if it is a resource"
             raise ConfigError(f"{path}: cannot read the file: {error.strerror}; check the path{other_fix}") from error
-        return pod_spec(read_manifests(parse_documents(content, str(path))), name)
+        return pod_spec(parse_pod(content, str(path)), name)
     counts: dict[str, str] = {}
     for word in words:
         resource, equals, count = word.partition("=")

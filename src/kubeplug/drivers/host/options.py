@@ -1,7 +1,7 @@
 """The `devices` section of the config file."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -40,8 +40,7 @@ def _digits(text: str | None, width: int = 4) -> str | None:
 
 
 class _Record(Struct, frozen=True, kw_only=True, rename="camel"):
-    lenient: ClassVar = True
-    trims: ClassVar = True
+    """How unknown and blank keys are treated is in `kubeplug.config.keys.RULES`."""
 
 
 class PathSelector(_Record, frozen=True, kw_only=True):
@@ -54,10 +53,6 @@ class PathSelector(_Record, frozen=True, kw_only=True):
     read_only: bool = False
     limit: Annotated[int, Meta(ge=0)] = 1
     optional: bool = False
-
-    shorthand_key: ClassVar = "path"
-    restricting_keys: ClassVar = ("permissions", "readOnly", "type")
-    synonyms: ClassVar = {"ro": "readOnly", "access": "permissions", "containerPath": "mountPath"}
 
     def __post_init__(self) -> None:
         compile_glob(self.path)
@@ -75,8 +70,6 @@ class PathSelector(_Record, frozen=True, kw_only=True):
 class HardwareSelector(_Record, frozen=True, kw_only=True):
     mount_path: AbsolutePath | None = None
     permissions: Permissions = "rw"
-
-    selects: ClassVar = True
 
     @property
     def criteria(self) -> dict[str, str]:
@@ -104,9 +97,6 @@ class UsbSelector(HardwareSelector, frozen=True, kw_only=True):
     interface: Annotated[int, Meta(ge=0, le=255)] | None = None
     node: Annotated[tuple[UsbNode, ...], Meta(min_length=1)] = ("usb",)
 
-    restricting_keys: ClassVar = ("vendor", "product", "serial", "port", "interface", "node", "permissions")
-    never_blank: ClassVar = ("vendor", "product", "port", "interface", "node")
-
     def _criteria(self) -> dict[str, str | None]:
         return {
             "vendor": _digits(self.vendor),
@@ -131,10 +121,6 @@ class PciSelector(HardwareSelector, frozen=True, kw_only=True):
     driver: str | None = None
     node: Annotated[tuple[PciNode, ...], Meta(min_length=1)] | None = None
 
-    restricting_keys: ClassVar = ("vendor", "device", "class", "address", "driver", "node", "permissions")
-    never_blank: ClassVar = restricting_keys
-    synonyms: ClassVar = {"product": "device", "slot": "address"}
-
     def _criteria(self) -> dict[str, str | None]:
         address = self.address and (self.address if self.address.count(":") == 2 else f"0000:{self.address}")
         return {
@@ -158,8 +144,6 @@ class Group(_Record, frozen=True, kw_only=True):
     gid: NumericId | None = None
     mode: FileMode | None = None
     supplemental_groups: tuple[NumericId, ...] = ()
-
-    restricting_keys: ClassVar = ("each", "mode")
 
     def __post_init__(self) -> None:
         if len(kinds := [kind for kind in ("paths", "usb", "pci") if getattr(self, kind)]) > 1:
@@ -186,9 +170,6 @@ class DeviceSection(_Record, frozen=True, kw_only=True):
 class HostOptions:
     devices: tuple[DeviceSection, ...] = ()
     domain: str | None = None
-
-    lenient: ClassVar = True
-    trims: ClassVar = True
 
     def __post_init__(self) -> None:
         if self.domain is not None and (problem := domain_problem(self.domain)):

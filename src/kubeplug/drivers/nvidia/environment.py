@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
-from msgspec import Struct, inspect
+from msgspec import Struct
 
-from kubeplug import ConfigError
+from kubeplug import ConfigError, parse_value
 from kubeplug.drivers.nvidia.options import NvidiaOptions
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ _PLUGIN_FLAGS = (
 # These come after the older spellings, and so beat them.
 _ALIASES = {"NVIDIA_CDI_HOOK_PATH": "nvidia_ctk_path", "DRIVER_ROOT_CTR_PATH": "container_driver_root"}
 _IMEX = {"IMEX_CHANNEL_IDS": "channel_ids", "IMEX_REQUIRED": "required"}
-_BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 
 def with_environment(options: NvidiaOptions, environment: Mapping[str, str]) -> NvidiaOptions:
@@ -47,7 +46,7 @@ def comma_list(text: str) -> list[str]:
 
 
 def _changed(section: S, **values: Any) -> S:
-    """Goes through the constructor, so that the section checks itself again."""
+    """Copies a section through its constructor, so that it checks itself again."""
     return type(section)(**msgspec.structs.asdict(section) | values)
 
 
@@ -56,22 +55,16 @@ def _override(section: S, fields: Mapping[str, str], environment: Mapping[str, s
     for variable, field in fields.items():
         if text := environment.get(variable, "").strip():
             try:
-                section = _changed(section, **{field: _parse(text, inspect.type_info(types[field]))})
+                section = _changed(section, **{field: _parse(text, types[field])})
             except ValueError as error:
                 raise ConfigError(f"the variable {variable} is {text[:80]!r}: {error}") from error
     return section
 
 
-def _parse(text: str, kind: inspect.Type) -> object:
-    match kind:
-        case inspect.BoolType():
-            if text.lower() not in _BOOLEANS:
-                raise ValueError("expected true or false")
-            return _BOOLEANS[text.lower()]
-        case inspect.LiteralType():
-            if text.lower() not in kind.values:
-                raise ValueError(f"expected one of {', '.join(map(str, kind.values))}")
-            return text.lower()
-        case inspect.VarTupleType():
-            return tuple(_parse(item, kind.item_type) for item in comma_list(text) or [text])
-    return text
+def _parse(text: str, annotation: Any) -> object:
+    """Reads one value, or a list of them between commas."""
+    if get_origin(annotation) is Annotated:
+        return _parse(text, get_args(annotation)[0])
+    if get_origin(annotation) is tuple:
+        return tuple(parse_value(item, get_args(annotation)[0]) for item in comma_list(text) or [text])
+    return parse_value(text, annotation)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
@@ -48,16 +48,11 @@ def _require_absolute(**paths: str | None) -> None:
             raise ValueError(f"{key}: {path!r} is not an absolute path; start it with '/'")
 
 
-class _Section(Struct, frozen=True, rename="camel"):
-    # NVIDIA's plugin accepts any key, so its users' files have strays. Those that limit access must be right.
-    lenient: ClassVar = True
-    restricting_keys: ClassVar = (
-        *("exclude", "devices", "rename", "renameByDefault", "failRequestsGreaterThanOne"),
-        *("deviceListStrategy", "mps", "imex"),
-    )
+class NvidiaSection(Struct, frozen=True, rename="camel"):
+    """A part of NVIDIA's own format. How its unknown keys are treated is in `kubeplug.config.keys.RULES`."""
 
 
-class PluginFlags(_Section, frozen=True):
+class PluginFlags(NvidiaSection, frozen=True):
     pass_device_specs: bool = False
     device_list_strategy: Annotated[tuple[ListStrategy, ...], Meta(min_length=1)] = ("envvar",)
     device_id_strategy: Literal["uuid", "index"] = field(default="uuid", name="deviceIDStrategy")
@@ -77,7 +72,7 @@ class PluginFlags(_Section, frozen=True):
         return any(strategy.startswith("cdi-") for strategy in self.device_list_strategy)
 
 
-class Flags(_Section, frozen=True):
+class Flags(NvidiaSection, frozen=True):
     mig_strategy: Literal["none", "single", "mixed"] = "none"
     fail_on_init_error: bool = True
     nvidia_driver_root: str = "/"
@@ -107,7 +102,7 @@ class Flags(_Section, frozen=True):
         return [name for name, enabled in switches.items() if enabled]
 
 
-class SharedResource(_Section, frozen=True):
+class SharedResource(NvidiaSection, frozen=True):
     name: str
     replicas: Annotated[int, Meta(ge=1, le=65_536)]
     rename: str = ""
@@ -125,7 +120,7 @@ class SharedResource(_Section, frozen=True):
             raise ValueError("devices: give 'all', a count from 1, or a list such as [0]")
 
 
-class TimeSlicing(_Section, frozen=True):
+class TimeSlicing(NvidiaSection, frozen=True):
     resources: Annotated[tuple[SharedResource, ...], Meta(min_length=1)]
     rename_by_default: bool = False
     fail_requests_greater_than_one: bool = False
@@ -153,7 +148,7 @@ def _overlap(earlier: SharedResource, later: SharedResource) -> bool:
     return earlier.devices == "all"
 
 
-class Sharing(_Section, frozen=True):
+class Sharing(NvidiaSection, frozen=True):
     time_slicing: TimeSlicing | None = None
     mps: Any = None
 
@@ -162,7 +157,7 @@ class Sharing(_Section, frozen=True):
             raise unsupported("MPS", "replace mps with timeSlicing, which sets no memory limits")
 
 
-class Imex(_Section, frozen=True):
+class Imex(NvidiaSection, frozen=True):
     channel_ids: tuple[int, ...] = field(default=(), name="channelIDs")
     required: bool = False
 
@@ -181,7 +176,7 @@ class HealthOptions(Struct, frozen=True, rename="camel"):
     state_directory: Path | None = None
 
 
-class NvidiaOptions(_Section, frozen=True):
+class NvidiaOptions(NvidiaSection, frozen=True):
     version: Literal["v1"] | None = None
     flags: Flags = Flags()
     sharing: Sharing = Sharing()

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from kubeplug.config.document import YamlNode
+from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN
 from kubeplug.node.controlplane.allocation import Request
-from kubeplug.node.manifests.sections import LABEL, SUBDOMAIN, Section
+from kubeplug.node.manifests.sections import Section
 from kubeplug.node.pods import ClaimSpec, OpaqueConfig, PodClaim
 
 _KINDS = ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass", "Namespace")
@@ -25,16 +26,18 @@ _ONLY_EQUALITY = (
 )
 
 
-class Companions:
+class ClaimManifests:
+    """The manifests beside a Pod's, by kind and name, from which its claims are made."""
+
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], Section] = {}
 
     def add(self, document: YamlNode) -> bool:
-        """False if it is of another kind."""
+        """Keeps a document and returns True, unless it is of another kind, such as the Pod."""
         if (kind := Section(document, "").text("kind")) not in _KINDS:
             return False
         top = Section(document, "", ("apiVersion", "kind", "metadata", "spec"))
-        key = kind, top.section("metadata", ("name", "namespace")).required("name", SUBDOMAIN)
+        key = kind, top.section("metadata", ("name", "namespace")).required("name", DNS_SUBDOMAIN)
         if self._found.setdefault(key, spec := top.section("spec")) is not spec:
             raise top.error("metadata", f"the {kind} {key[1]} is there twice; rename one")
         return True
@@ -43,10 +46,8 @@ class Companions:
         claims: dict[str, PodClaim] = {}
         keys = "name", "resourceClaimName", "resourceClaimTemplateName"
         for entry in pod_spec.sections("resourceClaims", keys, only=True):
-            name, claim_name, template = (
-                entry.required("name", LABEL),
-                *(entry.name(key, SUBDOMAIN) for key in keys[1:]),
-            )
+            name = entry.required("name", DNS_LABEL)
+            claim_name, template = (entry.name(key, DNS_SUBDOMAIN) for key in keys[1:])
             if name in claims:
                 raise entry.error("name", f"{name!r} is used twice; rename one")
             if bool(claim_name) == bool(template):
@@ -63,16 +64,15 @@ class Companions:
         return tuple(claims.values())
 
     def _claim(self, spec: Section) -> ClaimSpec:
-        keys = "requests", "config"
-        devices = spec.only(("devices",)).section("devices", keys).only(keys)
+        devices = spec.only(("devices",)).section("devices", ("requests", "config"), only=True)
         bodies: list[tuple[str, Section]] = []
         for entry in devices.sections("requests", ("name", "exactly", "firstAvailable", *_REQUEST_KEYS), only=True):
-            name = entry.required("name", LABEL)
+            name = entry.required("name", DNS_LABEL)
             if choices := entry.sections("firstAvailable", ("name", *_REQUEST_KEYS), only=True):
-                bodies += [(f"{name}/{choice.required('name', LABEL)}", choice) for choice in choices]
+                bodies += [(f"{name}/{choice.required('name', DNS_LABEL)}", choice) for choice in choices]
             elif "exactly" in entry.entries:
                 entry.only(("name", "exactly"))
-                bodies.append((name, entry.section("exactly", _REQUEST_KEYS).only(_REQUEST_KEYS)))
+                bodies.append((name, entry.section("exactly", _REQUEST_KEYS, only=True)))
             else:
                 bodies.append((name, entry))
         if not bodies:
@@ -80,15 +80,15 @@ class Companions:
         requests, classes = [], {}
         for name, body in bodies:
             request = _request(name, body)
-            if found := self._found.get(("DeviceClass", class_name := body.required("deviceClassName", SUBDOMAIN))):
-                config = _config(found)
+            if found := self._found.get(("DeviceClass", class_name := body.required("deviceClassName", DNS_SUBDOMAIN))):
+                config = _opaque_configs(found)
                 request = replace(
-                    _selecting(request, found), class_parameters=config[-1].parameters if config else None
+                    _with_selectors(request, found), class_parameters=config[-1].parameters if config else None
                 )
             else:
                 classes[name] = class_name
             requests.append(request)
-        return ClaimSpec(tuple(requests), classes, _config(devices))
+        return ClaimSpec(tuple(requests), classes, _opaque_configs(devices))
 
 
 def _request(name: str, body: Section) -> Request:
@@ -103,10 +103,11 @@ def _request(name: str, body: Section) -> Request:
         capacity={**body.section("capacity").only(("requests",)).read("requests", dict[str, str], {})},
         tolerations=tuple(toleration.text("key") for toleration in body.sections("tolerations")),
     )
-    return _selecting(request, body)
+    return _with_selectors(request, body)
 
 
-def _selecting(request: Request, holder: Section) -> Request:
+def _with_selectors(request: Request, holder: Section) -> Request:
+    """Narrows a request by the CEL selectors of its own section or of its DeviceClass."""
     for selector in holder.sections("selectors", ("cel",), only=True):
         cel, position = selector.section("cel").only(("expression",)), 0
         expression = cel.text("expression")
@@ -126,12 +127,12 @@ def _selecting(request: Request, holder: Section) -> Request:
     return request
 
 
-def _config(holder: Section) -> tuple[OpaqueConfig, ...]:
+def _opaque_configs(holder: Section) -> tuple[OpaqueConfig, ...]:
     found = []
     for entry in holder.sections("config", ("requests", "opaque"), only=True):
-        opaque = entry.section("opaque", ("driver", "parameters")).only(("driver", "parameters"))
+        opaque = entry.section("opaque", ("driver", "parameters"), only=True)
         parameters = opaque.read("parameters", dict[str, Any], {})
         found.append(
-            OpaqueConfig(opaque.required("driver", SUBDOMAIN), parameters, entry.read("requests", list[str], []))
+            OpaqueConfig(opaque.required("driver", DNS_SUBDOMAIN), parameters, entry.read("requests", list[str], []))
         )
     return tuple(found)

@@ -9,10 +9,11 @@ import msgspec
 from kubeplug.config.document import YamlNode, document_from_data
 from kubeplug.errors import ConfigError
 from kubeplug.model.grant import Claim
+from kubeplug.model.names import DNS_LABEL
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.manifests.pod import read_manifest, read_manifests
-from kubeplug.node.manifests.sections import LABEL, Section, checked_name, checked_object_name
+from kubeplug.node.manifests.sections import Section, checked_name, checked_object_name
 from kubeplug.node.pods import DEFAULT_NAMESPACE, UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 
 PodLike = PodSpec | Mapping[str, Any] | str | Request | Claim | Sequence[Request | Claim] | Sequence[Mapping[str, Any]]
@@ -38,8 +39,12 @@ def pod_spec(pod: PodLike, name: str | None = None) -> PodSpec:
     elif pod.keys() & {"spec", "kind", "apiVersion", "metadata"}:
         pod = read_manifest(document_from_data(pod, "pod"))
     else:
-        pod = PodSpec([ContainerSpec("app", Section(document_from_data(pod, "pod"), "").counts())])
+        pod = PodSpec([ContainerSpec("app", _counts(pod))])
     return pod if name is None else replace(pod, name=checked_object_name(name, "pod"))
+
+
+def _counts(limits: object, path: str = "") -> dict[str, int]:
+    return Section(document_from_data(limits, "pod"), path).counts()
 
 
 def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
@@ -47,7 +52,7 @@ def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
     names = [request.name for request in requests]
     for request in requests:
         for part in request.name.split("/", 1):
-            checked_name(YamlNode(part, "request"), "name", LABEL)
+            checked_name(YamlNode(part, "request"), "name", DNS_LABEL)
         if names.count(request.name) > 1:
             raise ConfigError(f"two requests are named {request.name!r}; give each its own name")
         if request.count < 1:
@@ -61,7 +66,7 @@ def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
 
 
 def _well_typed(request: Request) -> Request:
-    """A copy in plain JSON values, since a mistake would otherwise surface in the scheduler's task."""
+    """Copies a request into plain JSON values, since a mistake would otherwise surface in the scheduler's task."""
     if not isinstance(request, Request):
         raise ConfigError(f"expected a Request, such as Request(resource='example.com/gpu'), found {request!r}")
     values = {}
@@ -105,10 +110,7 @@ def _checked_spec(spec: PodSpec) -> PodSpec:
         for claim in spec.claims
     ]
     containers = [
-        replace(
-            container,
-            limits=Section(document_from_data(container.limits, "pod"), f"containers[{index}].limits").counts(),
-        )
+        replace(container, limits=_counts(container.limits, f"containers[{index}].limits"))
         for index, container in enumerate(spec.containers)
     ]
     containers.sort(key=lambda container: container.role == Role.APP)

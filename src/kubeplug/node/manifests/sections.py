@@ -7,27 +7,24 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypeVar
 
-from kubeplug.config.convert import Unread, convert, error_at
-from kubeplug.config.document import YamlNode
-from kubeplug.config.keys import join
+from kubeplug.config.convert import Unread, convert
+from kubeplug.config.document import YamlNode, join
 from kubeplug.errors import ConfigError
-from kubeplug.model.names import resource_name_problem
+from kubeplug.model.names import DNS_SUBDOMAIN, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
 
 T = TypeVar("T")
 
-LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-SUBDOMAIN = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _BY_CLASS = "deviceclass.resource.kubernetes.io/"
 _NATIVE = re.compile(r"cpu|memory|ephemeral-storage|hugepages-.*|.*kubernetes\.io/.*")
 
 
 class Section:
-    """A mapping. A Pod has many keys that we skip, so only a near miss of `keys` is an error."""
+    """One mapping of a manifest. A Pod has many keys that we skip, so only a near miss of `keys` is an error."""
 
     def __init__(self, node: YamlNode, path: str, keys: Collection[str] = (), misplaced: Collection[str] = ()) -> None:
         self._node, self._path = node, path
-        self.entries = convert(node, dict[str, Unread], path)
+        self.entries = node.require_mapping(path)
         for key in self.entries:
             if key in misplaced:
                 raise self.error(key, "does not belong here; check its indentation")
@@ -35,13 +32,14 @@ class Section:
                 raise self.error(key, f"unknown key; did you mean {meant[0]!r}?")
 
     def _child(self, key: str) -> YamlNode:
-        return self.entries[key].node if key in self.entries else replace(self._node, value=None)
+        return self.entries.get(key) or replace(self._node, value=None)
 
     def error(self, key: str, problem: str) -> ConfigError:
-        return error_at(self._child(key), join(self._path, key), problem)
+        return self._child(key).error(join(self._path, key), problem)
 
-    def section(self, key: str, keys: Collection[str] = ()) -> "Section":
-        return Section(self._child(key), join(self._path, key), keys)
+    def section(self, key: str, keys: Collection[str] = (), *, only: bool = False) -> "Section":
+        found = Section(self._child(key), join(self._path, key), keys)
+        return found.only(keys) if only else found
 
     def items(self, key: str) -> list[Unread]:
         if isinstance(self._child(key).value, dict):
@@ -53,7 +51,7 @@ class Section:
         return [section.only(keys) for section in found] if only else found
 
     def only(self, keys: Collection[str]) -> "Section":
-        """For a part in which every key matters."""
+        """Refuses all other keys, for a part in which every key matters."""
         for key in self.entries:
             if key not in keys:
                 raise self.error(key, f"not known to this node, which reads {', '.join(keys)} here")
@@ -69,13 +67,13 @@ class Section:
         return name
 
     def text(self, key: str) -> str:
-        node = self._child(key)
-        return "" if node.value is None else convert(node, str, join(self._path, key))
+        return self.read(key, str, "")
 
     def name(self, key: str, rule: re.Pattern[str]) -> str:
         return self.text(key) and checked_name(self._child(key), join(self._path, key), rule)
 
     def counts(self) -> dict[str, int]:
+        """Reads `limits` or `requests`, and keeps the extended resources."""
         counts = {}
         for resource in self.entries:
             if resource.startswith(_BY_CLASS):
@@ -98,11 +96,11 @@ def _whole_number(quantity: str) -> int | None:
 
 
 def checked_object_name(name: str, source: str) -> str:
-    return checked_name(YamlNode(name, source), "name", SUBDOMAIN)
+    return checked_name(YamlNode(name, source), "name", DNS_SUBDOMAIN)
 
 
 def checked_name(node: YamlNode, path: str, rule: re.Pattern[str]) -> str:
     if not rule.fullmatch(name := str(node.value)):
         advice = "use up to 63 lower-case letters, digits and '-', with a letter or digit first and last"
-        raise error_at(node, path, f"{name[:80]!r} is not a valid name; {advice}")
+        raise node.error(path, f"{name[:80]!r} is not a valid name; {advice}")
     return name

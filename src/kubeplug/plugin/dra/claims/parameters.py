@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec import inspect
 
-from kubeplug.config.convert import convert_data
+from kubeplug.config.convert import convert
+from kubeplug.config.document import document_from_data
+from kubeplug.config.keys import fold
 from kubeplug.driver import Driver
 from kubeplug.errors import ConfigError
 from kubeplug.plugin.dra.claims.records import Request
@@ -14,16 +16,16 @@ _TYPE_KEYS = ("apiVersion", "kind")
 
 
 def read_parameters(driver: Driver, request: Request) -> Any:
-    """Raises `ConfigError`, naming the field. With no configuration, the type's defaults apply."""
+    """Returns the typed parameters, or the type's defaults if there are none. `ConfigError` names the field."""
     source = f"the {request.parameters_source}'s config for the request {request.name!r}"
     schema, parameters = driver.ClaimParameters, request.parameters
     if isinstance(parameters, dict):
         # Parameters usually start like a Kubernetes object, which a driver need not care about.
         fields = getattr(inspect.type_info(schema), "fields", ()) if schema else ()
-        declared = {field.encode_name.replace("_", "").lower() for field in fields}
-        parameters = {key: item for key, item in parameters.items() if key not in _TYPE_KEYS or key.lower() in declared}
+        declared = {fold(field.encode_name) for field in fields}
+        parameters = {key: item for key, item in parameters.items() if key not in _TYPE_KEYS or fold(key) in declared}
     if schema is not None:
-        return convert_data(parameters, schema, source, "parameters")
+        return convert(document_from_data(parameters, source), schema, "parameters")
     if parameters:
         raise ConfigError(f"{source}: {driver.name} takes no parameters; remove {json.dumps(parameters):.200}")
     return None
