@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from kubeplug.config.classes import BUILT_IN, find_driver_class
+from kubeplug.config.drivers import BUILT_IN, find_driver_class
 from kubeplug.config.keys import RULES
 from kubeplug.config.settings import HOST_DRIVER, NVIDIA_DRIVER, ConfigFile
 

@@ -53,34 +53,6 @@ class ConfigFile(RunDefaults, frozen=True, kw_only=True):
     drivers: tuple[DriverSection, ...] = ()
 
 
-def _own_keys(document: YamlNode) -> set[str]:
-    return {fold(key) for key in document.entries} & {"device", "devices", "drivers"}
-
-
-def read_config(document: YamlNode) -> ConfigFile:
-    """Reads our own format or NVIDIA's, which goes whole to the nvidia driver."""
-    entries = document.entries
-    marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
-    if not marks:
-        return convert(document, ConfigFile)
-    if ours := _own_keys(document):
-        raise entries[marks[0]].error(
-            marks[0],
-            f"marks NVIDIA's format, which has no `{min(ours)}`; remove it, and put any NVIDIA settings under "
-            "drivers: [{use: nvidia, options: ...}]",
-        )
-    # NVIDIA's plugin takes a file with no version as v1.
-    versioned = replace(document, value={"version": YamlNode("v1", document.source)} | entries)
-    return ConfigFile(drivers=(DriverSection(use=NVIDIA_DRIVER, options=Unread(versioned, "")),))
-
-
-def read_run_defaults(document: YamlNode) -> RunDefaults:
-    """Reads only the keys that stand for flags, and so warns of nothing before the log is set up."""
-    wanted = {fold(name) for name in RunDefaults.__struct_fields__}
-    entries = {key: item for key, item in document.entries.items() if fold(key) in wanted}
-    return convert(YamlNode(entries, document.source), RunDefaults)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Flags:
     """What the command line or the environment says. None and empty mean "not given"."""
@@ -155,6 +127,34 @@ def load_settings(flags: Flags) -> Settings:
         config=config,
         listen=file.listen,
     )
+
+
+def _own_keys(document: YamlNode) -> set[str]:
+    return {fold(key) for key in document.entries} & {"device", "devices", "drivers"}
+
+
+def read_config(document: YamlNode) -> ConfigFile:
+    """Reads our own format or NVIDIA's, which goes whole to the nvidia driver."""
+    entries = document.entries
+    marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
+    if not marks:
+        return convert(document, ConfigFile)
+    if ours := _own_keys(document):
+        raise entries[marks[0]].error(
+            marks[0],
+            f"marks NVIDIA's format, which has no `{min(ours)}`; remove it, and put any NVIDIA settings under "
+            "drivers: [{use: nvidia, options: ...}]",
+        )
+    # NVIDIA's plugin takes a file with no version as v1.
+    versioned = replace(document, value={"version": YamlNode("v1", document.source)} | entries)
+    return ConfigFile(drivers=(DriverSection(use=NVIDIA_DRIVER, options=Unread(versioned, "")),))
+
+
+def read_run_defaults(document: YamlNode) -> RunDefaults:
+    """Reads only the keys that stand for flags, and so warns of nothing before the log is set up."""
+    wanted = {fold(name) for name in RunDefaults.__struct_fields__}
+    entries = {key: item for key, item in document.entries.items() if fold(key) in wanted}
+    return convert(YamlNode(entries, document.source), RunDefaults)
 
 
 def _parse_flag(name: str, values: Sequence[str]) -> list[YamlNode]:
