@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
-from kubeplug.check.settings import Limits
+from kubeplug.check.settings import Timeouts
 from tests.check.running import BRIEF, PATIENT, check
 
 
@@ -13,12 +13,12 @@ class Fault:
     names: str
     result: str
     detail: str
-    limits: Limits = PATIENT
+    timeouts: Timeouts = PATIENT
     settings: dict = field(default_factory=dict)
 
     async def assert_caught(self, stub, **settings):
         command = (*stub, *self.names.split())
-        outcome = (await check(*command, only=[self.scenario], limits=self.limits, **self.settings, **settings))[
+        outcome = (await check(*command, only=[self.scenario], timeouts=self.timeouts, **self.settings, **settings))[
             self.scenario
         ]
         assert (outcome.result, self.detail in outcome.detail) == (self.result, True), outcome

@@ -28,7 +28,7 @@ async def test_a_crash_or_a_hang_does_not_spoil_later_scenarios():
     only = ["dp.allocate-*", "dp.host-paths", "dp.stable-ids"]
     crashed, hung = await asyncio.gather(
         check(*DEVICE_STUB, "crashes-on-unknown", only=only),
-        check(*DEVICE_STUB, "allocate-hangs", only=only, limits=BRIEF),
+        check(*DEVICE_STUB, "allocate-hangs", only=only, timeouts=BRIEF),
     )
     assert all_but_passes(crashed) == {"dp.allocate-unknown": "fail"}
     assert "panic: nil pointer" in crashed["dp.allocate-unknown"].log
@@ -39,7 +39,10 @@ async def test_a_crash_or_a_hang_does_not_spoil_later_scenarios():
 
 async def test_what_cannot_be_tried_is_skipped_with_the_reason():
     outcomes = await check(
-        *DEVICE_STUB, "lower-case", only=["dp.allocate-one,dp.stream-dropped,dp.reboot,dra.prepare"], limits=faults.SOON
+        *DEVICE_STUB,
+        "lower-case",
+        only=["dp.allocate-one,dp.stream-dropped,dp.reboot,dra.prepare"],
+        timeouts=faults.SOON,
     )
     assert {id: (outcome.result, outcome.detail) for id, outcome in outcomes.items()} == {
         "dp.allocate-one": ("skip", "no device is healthy"),

@@ -1,13 +1,13 @@
 import pytest
 
-from kubeplug.check.settings import Settings
+from kubeplug.check.settings import CheckSettings
 from kubeplug.errors import ConfigError
 from kubeplug.node.layout import Layout
 
 
 def test_only_placeholders_are_replaced(tmp_path):
     command = ["plugin", "--dir={plugin_dir}/", '{"name": {x}}', "${root}", "{node_name},{kubeconfig},{cdi_dir}"]
-    launch = Settings(command=command).launch(Layout(tmp_path), "{root}", tmp_path / "config")
+    launch = CheckSettings(command=command).launch(Layout(tmp_path), "{root}", tmp_path / "config")
     directory, rest = f"--dir={tmp_path}/device-plugins/", f"{{root}},{tmp_path}/config,{tmp_path}/cdi"
     assert launch.command == ["plugin", directory, '{"name": {x}}', "${root}", rest]
 
@@ -15,14 +15,14 @@ def test_only_placeholders_are_replaced(tmp_path):
 def test_the_plugin_is_not_led_to_the_checkers_own_cluster(tmp_path, monkeypatch):
     for name in "KUBECONFIG", "KUBEPLUG_KUBECONFIG", "KUBEPLUG_NODE_NAME", "KUBERNETES_SERVICE_HOST":
         monkeypatch.setenv(name, "production.invalid")
-    launch = Settings(command=["plugin"]).launch(Layout(tmp_path), "node", tmp_path / "config")
+    launch = CheckSettings(command=["plugin"]).launch(Layout(tmp_path), "node", tmp_path / "config")
     assert "production.invalid" not in launch.environment.values()
     assert launch.environment["KUBECONFIG"] == str(tmp_path / "config")
 
 
 def test_a_command_that_would_reach_the_machines_own_kubelet_is_refused(tmp_path):
     (kubelet := tmp_path / "kubelet.sock").touch()
-    Settings(command=["sh", "{plugin_dir}"]).check(kubelet)
-    Settings(command=["sh"], standard_paths=True).check(kubelet)
+    CheckSettings(command=["sh", "{plugin_dir}"]).check(kubelet)
+    CheckSettings(command=["sh"], standard_paths=True).check(kubelet)
     with pytest.raises(ConfigError, match="this machine has a kubelet"):
-        Settings(command=["sh", "{cdi_dir}"]).check(kubelet)
+        CheckSettings(command=["sh", "{cdi_dir}"]).check(kubelet)

@@ -8,7 +8,7 @@ import pytest
 
 from kubeplug.check import keeper
 from kubeplug.check.catalog import BY_ID
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kubeplug.cluster.http import connect
 from tests.check import faults, own_drivers
@@ -63,14 +63,14 @@ def test_our_drivers_pass(kubeconfig, tmp_path):
 
 
 async def test_a_driver_without_devices_is_waited_for_once(kubeconfig, monkeypatch):
-    waits, wait = [], Bench.wait
+    waits, wait = [], Harness.wait
 
-    def counting(bench, condition, seconds=None):
+    def counting(harness, condition, seconds=None):
         waits.extend([seconds] if condition.__name__ == "devices" else [])
-        return wait(bench, condition, seconds)
+        return wait(harness, condition, seconds)
 
-    monkeypatch.setattr(Bench, "wait", counting)
-    outcomes = await check(*DRA_STUB, "long-attribute", only=["dra.prepare*"], limits=BRIEF, kubeconfig=kubeconfig)
+    monkeypatch.setattr(Harness, "wait", counting)
+    outcomes = await check(*DRA_STUB, "long-attribute", only=["dra.prepare*"], timeouts=BRIEF, kubeconfig=kubeconfig)
     assert {(one.result, one.detail) for one in outcomes.values()} == {("skip", "stub.example.com publishes no device")}
     assert waits == [None, 0]
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation, Checkpoint, decode, encode
+from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation, DeviceCheckpoint, decode, encode
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
 STUB = "example.com/stub"
@@ -27,7 +27,7 @@ edits = st.builds(pb.ContainerEdits, envs=st.dictionaries(st.text(max_size=3), s
 allocations = st.builds(Allocation, st.text(), st.text(), st.text(), st.dictionaries(st.integers(-1, 12), ids), edits)
 
 
-@given(st.builds(Checkpoint, st.lists(allocations, max_size=3), st.dictionaries(st.text(), ids, max_size=3)))
+@given(st.builds(DeviceCheckpoint, st.lists(allocations, max_size=3), st.dictionaries(st.text(), ids, max_size=3)))
 def test_anything_written_is_read_back(checkpoint):
     assert decode(encode(checkpoint)) == checkpoint
 

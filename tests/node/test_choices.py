@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeplug.node.kubelet.devicemanager.allocator import plan_pick
-from kubeplug.node.kubelet.devicemanager.topology import Hint, Policy, choose_nodes, hints_for
+from kubeplug.node.kubelet.devicemanager.topology import Hint, TopologyPolicy, choose_nodes, hints_for
 from kubeplug.node.pods import Rejection
 
 MACHINE = frozenset({0, 1})
@@ -43,7 +43,7 @@ WIDE = hint(0, 1, preferred=False)
     ],
 )
 def test_policies(hints, best_effort, restricted, single):
-    for policy, expected in zip(list(Policy)[1:], (best_effort, restricted, single), strict=True):
+    for policy, expected in zip(list(TopologyPolicy)[1:], (best_effort, restricted, single), strict=True):
         if expected:
             assert choose_nodes(policy, MACHINE, hints) == expected
         else:

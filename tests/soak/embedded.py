@@ -76,7 +76,7 @@ class Embedded(Target):
                 return "the kubelet has no connection to the driver"
             offered = {device.body["name"] for device in self._node.published if not is_tainted(device)}
         else:
-            stock = self._node.kubelet.devices.ledger.stocks.get(self.resource)
+            stock = self._node.kubelet.devices.state.resources.get(self.resource)
             offered = set(stock.healthy if stock else ())
         return None if offered == healthy else f"the node offers {sorted(offered)}, not {sorted(healthy)}"
 

@@ -15,7 +15,7 @@ from uuid import UUID, uuid4
 
 from kubeplug.check.process import Process, run_process
 from kubeplug.check.scenario import Fail, Skip, some
-from kubeplug.check.settings import GENERATED_CDI, STATIC_CDI, Settings
+from kubeplug.check.settings import GENERATED_CDI, STATIC_CDI, CheckSettings
 from kubeplug.cluster.api import Cluster
 from kubeplug.node import Node, WaitTimeout
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
@@ -28,7 +28,7 @@ _BETWEEN_STARTS = 1.2  # No kubelet starts two within a second, so a plugin may 
 
 
 @dataclass(frozen=True)
-class Site:
+class Environment:
     """What stays the same from one node to the next, so the plugin's command does too."""
 
     root: Path
@@ -37,12 +37,12 @@ class Site:
     cluster: Cluster | None = None
 
 
-class Bench:
+class Harness:
     node: Node
     process: Process
 
-    def __init__(self, settings: Settings, site: Site) -> None:
-        self.settings, self.limits, self.site = settings, settings.limits, site
+    def __init__(self, settings: CheckSettings, environment: Environment) -> None:
+        self.settings, self.timeouts, self.environment = settings, settings.timeouts, environment
         self.resources: dict[str, int] = {}
         """The healthy devices that the plugin listed at its first start, and so must bring back."""
         self.drivers: list[str] = []
@@ -51,7 +51,7 @@ class Bench:
         self.startup = 0.0
         """Seconds that the first start took."""
         self.recovery: float | None = None
-        self.spoiled = False
+        self.needs_reset = False
         self.failed: set[str] = set()
         """The scenarios so far, so that a later one need not blame the plugin twice."""
         self.findings: dict[object, Any] = {}
@@ -68,9 +68,9 @@ class Bench:
     async def reset(self) -> None:
         """A new machine, with no plugin running."""
         await self.aclose()
-        root = self.site.root
+        root = self.environment.root
         shutil.rmtree(root, ignore_errors=True)
-        version, cluster, name = self.settings.kubelet_version, self.site.cluster, self.site.node_name
+        version, cluster, name = self.settings.kubelet_version, self.environment.cluster, self.environment.node_name
         node = Node(root, kubelet_version=version, cluster=cluster, node_name=name)
         if self.settings.standard_paths:
             node.layout.static_cdi.mkdir(parents=True, exist_ok=True)
@@ -78,26 +78,26 @@ class Bench:
             with suppress(OSError):
                 shutil.copytree(STATIC_CDI, node.layout.static_cdi, dirs_exist_ok=True)
         self.node = await self._stack.enter_async_context(node)
-        self.spoiled, self._next_launch = False, 0.0
+        self.needs_reset, self._next_launch = False, 0.0
 
     async def launch(self) -> Process:
         """Starts an instance, which becomes `process`. An earlier one is left as it is."""
         await asyncio.sleep(self._next_launch - time.monotonic())
         self._next_launch = time.monotonic() + _BETWEEN_STARTS
-        launch = self.settings.launch(self.node.layout, self.site.node_name, self.site.kubeconfig)
+        launch = self.settings.launch(self.node.layout, self.environment.node_name, self.environment.kubeconfig)
         self.note("starting the plugin")
         self.process = await self._stack.enter_async_context(run_process(launch, self._note_end))
         self._instances.append(self.process)
         return self.process
 
-    async def let_start(self, serving: Callable[[], bool] = bool) -> None:
+    async def wait_for_start(self, serving: Callable[[], bool] = bool) -> None:
         """For an instance that may wait without a sign. A busy machine slows it down, so time alone cannot tell."""
 
         def shows() -> bool:
             return self.process.ended or serving()
 
         await self.wait(shows, self.startup * 1.5 + 0.2)
-        await self.wait(lambda: shows() or not (self.process.working or self.dialling()), self.limits.start)
+        await self.wait(lambda: shows() or not (self.process.working or self.dialling()), self.timeouts.start)
 
     def _note_end(self, process: Process) -> None:
         self.note(f"the plugin {process.fate}")
@@ -118,14 +118,14 @@ class Bench:
         await self.node.wait_for(lambda: process.ended, None)
         return obeyed
 
-    async def ready(self) -> None:
+    async def ensure_serving(self) -> None:
         """Makes sure that the plugin serves, on a new machine if a scenario has left this one in doubt."""
         if not self._starts_again:
             raise Skip("the plugin no longer starts")
-        if self.spoiled or self.process.ended or self.missing():
+        if self.needs_reset or self.process.ended or self.missing():
             await self.reset()
             await self.launch()
-            await self.wait(lambda: self.process.ended or not self.missing(), self.limits.start)
+            await self.wait(lambda: self.process.ended or not self.missing(), self.timeouts.start)
             if self.process.ended or self.missing():
                 self._starts_again = False
                 raise Fail(f"it started once, but not again on a new node: {self.trouble()}")
@@ -135,7 +135,7 @@ class Bench:
 
     async def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         try:
-            await self.node.wait_for(condition, self.limits.wait if seconds is None else seconds)
+            await self.node.wait_for(condition, self.timeouts.wait if seconds is None else seconds)
         except WaitTimeout:
             return False
         return True
@@ -152,7 +152,7 @@ class Bench:
 
     def allocatable(self) -> dict[str, int]:
         """Of device plugins alone."""
-        return {name: len(stock.healthy) for name, stock in self.node.kubelet.devices.ledger.stocks.items()}
+        return {name: len(devices.healthy) for name, devices in self.node.kubelet.devices.state.resources.items()}
 
     def registered_drivers(self) -> dict[str, PluginInfo]:
         manager = self.node.kubelet.plugins
@@ -199,10 +199,10 @@ class Bench:
         return f"it {self.process.fate}" if self.process.ended else some(self.missing(since))
 
     def healthy(self, resource: str) -> list[str]:
-        stock = self.node.kubelet.devices.ledger.stocks.get(resource)
-        return list(stock.healthy) if stock else []
+        devices = self.node.kubelet.devices.state.resources.get(resource)
+        return list(devices.healthy) if devices else []
 
-    def stocked(self, least: int = 1) -> dict[str, list[str]]:
+    def healthy_by_resource(self, least: int = 1) -> dict[str, list[str]]:
         """The resources that have so many healthy devices."""
         found = {name: ids for name in self.resources if len(ids := self.healthy(name)) >= least}
         if not found:

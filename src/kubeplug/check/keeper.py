@@ -20,7 +20,7 @@ from contextlib import suppress
 _SET_CHILD_SUBREAPER = 36
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
-_KILL_PATIENCE = 5.0  # A process that is stuck in a device driver cannot be killed.
+_KILL_TIMEOUT = 5.0  # A process that is stuck in a device driver cannot be killed.
 
 
 def read_stat(entry: str) -> list[bytes]:
@@ -165,7 +165,7 @@ def main() -> None:
         report("started")
         status = _watch(plugin, wakeups)
     finally:
-        deadline = time.monotonic() + _KILL_PATIENCE
+        deadline = time.monotonic() + _KILL_TIMEOUT
         while _signal_all(signal.SIGKILL) and time.monotonic() < deadline:
             select.select([wakeups], [], [], 0.002)
             _reap()

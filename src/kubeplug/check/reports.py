@@ -8,7 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from kubeplug.check.catalog import BY_ID
-from kubeplug.check.scenario import Outcome, Result
+from kubeplug.check.scenario import Result, ScenarioOutcome
 from kubeplug.model.text import printable
 
 
@@ -20,7 +20,7 @@ class Report:
     kubelet_version: str = ""
     resources: Sequence[str] = ()
     drivers: Sequence[str] = ()
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[ScenarioOutcome] = field(default_factory=list)
     planned: int = 0
     seconds: float = 0.0
     complete: bool = False
@@ -30,7 +30,7 @@ class Report:
         return any(outcome.result in bad and not outcome.accepted for outcome in self.outcomes)
 
 
-def tally(report: Report) -> dict[str, int]:
+def count_results(report: Report) -> dict[str, int]:
     counts = Counter(outcome.result for outcome in report.outcomes)
     return {result.value: counts[result] for result in Result}
 
@@ -43,7 +43,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "drivers": list(report.drivers),
         "complete": report.complete,
         "seconds": round(report.seconds, 3),
-        "summary": tally(report),
+        "summary": count_results(report),
         "scenarios": [
             {
                 "id": outcome.id,
@@ -76,9 +76,9 @@ def as_junit(report: Report, *, strict: bool = False) -> bytes:
         elif outcome.accepted:
             ElementTree.SubElement(case, "skipped", message=f"accepted {outcome.result}: {message}")
         elif outcome.result is Result.FAIL or (strict and outcome.result is Result.WARN):
-            ElementTree.SubElement(case, "failure", message=message, type=outcome.result).text = _story(outcome)
+            ElementTree.SubElement(case, "failure", message=message, type=outcome.result).text = _details(outcome)
             continue
-        ElementTree.SubElement(case, "system-out").text = _story(outcome)
+        ElementTree.SubElement(case, "system-out").text = _details(outcome)
     if not report.complete:
         ElementTree.SubElement(_case(suite, "check.complete", 0), "error", message="the run was interrupted")
     suite.set("tests", str(len(suite.findall("testcase"))))
@@ -95,7 +95,7 @@ def _case(suite: ElementTree.Element, id: str, seconds: float) -> ElementTree.El
     return ElementTree.SubElement(suite, "testcase", classname=classname, name=id, time=f"{seconds:.3f}")
 
 
-def explanation(outcome: Outcome) -> list[str]:
+def explanation(outcome: ScenarioOutcome) -> list[str]:
     """What follows the detail of a failure or a warning."""
     scenario = BY_ID[outcome.id]
     return [
@@ -104,7 +104,7 @@ def explanation(outcome: Outcome) -> list[str]:
     ]
 
 
-def evidence(outcome: Outcome) -> list[str]:
+def evidence(outcome: ScenarioOutcome) -> list[str]:
     return [
         "Timeline:",
         *(f"  {line}" for line in outcome.timeline),
@@ -113,7 +113,7 @@ def evidence(outcome: Outcome) -> list[str]:
     ]
 
 
-def _story(outcome: Outcome) -> str:
+def _details(outcome: ScenarioOutcome) -> str:
     lines = [f"{outcome.result}: {outcome.detail}"]
     if outcome.result in (Result.FAIL, Result.WARN):
         lines += explanation(outcome) + evidence(outcome)

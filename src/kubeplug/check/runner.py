@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from kubeplug.check.catalog import SCENARIOS, Selection
-from kubeplug.check.harness import Bench, Site
+from kubeplug.check.harness import Environment, Harness
 from kubeplug.check.reports import Report
-from kubeplug.check.scenario import Fail, Outcome, Result, Scenario, Skip, Verdict, timeline_lines
+from kubeplug.check.scenario import Fail, Result, Scenario, ScenarioOutcome, Skip, Verdict, timeline_lines
 from kubeplug.check.scenarios.start import START, plugin_infos
-from kubeplug.check.settings import Settings
+from kubeplug.check.settings import CheckSettings
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node.controlplane.envtest import find_programs, private_api_server
@@ -28,42 +28,46 @@ Progress = Callable[[str], None]
 """Told what begins now. By then the report has all that came before."""
 
 
-async def run_check(settings: Settings, selection: Selection, report: Report, progress: Progress) -> None:
+async def run_check(settings: CheckSettings, selection: Selection, report: Report, progress: Progress) -> None:
     began = time.monotonic()
     try:
         async with AsyncExitStack() as stack:
-            bench, start = await _debut(stack, settings, progress)
-            report.kubelet_version = bench.node.kubelet_version
-            report.resources, report.drivers = list(bench.resources), list(bench.drivers)
-            await _run_all(bench, start, selection, report, progress)
+            harness, start = await _first_start(stack, settings, progress)
+            report.kubelet_version = harness.node.kubelet_version
+            report.resources, report.drivers = list(harness.resources), list(harness.drivers)
+            await _run_all(harness, start, selection, report, progress)
         report.complete = True
     finally:
         report.seconds = time.monotonic() - began
 
 
-async def _debut(stack: AsyncExitStack, settings: Settings, progress: Progress) -> tuple[Bench, Outcome]:
+async def _first_start(
+    stack: AsyncExitStack, settings: CheckSettings, progress: Progress
+) -> tuple[Harness, ScenarioOutcome]:
     """An API server takes seconds to start, so a plugin that does not ask for one is first tried without."""
     directory = stack.enter_context(tempfile.TemporaryDirectory("", "k", _short_temporary_directory(), True))
-    site = Site(Path(directory, "n"), f"kubeplug-check-{secrets.token_hex(3)}", Path(directory, "no-api-server"))
+    environment = Environment(
+        Path(directory, "n"), f"kubeplug-check-{secrets.token_hex(3)}", Path(directory, "no-api-server")
+    )
 
-    async def start_on(site: Site) -> tuple[Bench, Outcome]:
+    async def start_on(environment: Environment) -> tuple[Harness, ScenarioOutcome]:
         progress(START.id)
-        bench = await stack.enter_async_context(aclosing(Bench(settings, site)))
-        await bench.reset()
-        return bench, await _attempt(bench, START)
+        harness = await stack.enter_async_context(aclosing(Harness(settings, environment)))
+        await harness.reset()
+        return harness, await _attempt(harness, START)
 
     if not (settings.kubeconfig or settings.uses("kubeconfig")):
-        bench, outcome = await start_on(site)
-        if "dra" not in (kinds := _kinds(bench)):
+        harness, outcome = await start_on(environment)
+        if "dra" not in (kinds := _kinds(harness)):
             if kinds:
-                return bench, outcome
+                return harness, outcome
             try:
                 find_programs()
             except ConfigError as error:
-                return bench, replace(outcome, detail=f"{outcome.detail}. If it is a DRA driver: {error}")
-        await bench.aclose()
+                return harness, replace(outcome, detail=f"{outcome.detail}. If it is a DRA driver: {error}")
+        await harness.aclose()
     progress("starting an API server" if settings.kubeconfig is None else "connecting to the API server")
-    return await start_on(await stack.enter_async_context(_with_cluster(site, settings.kubeconfig)))
+    return await start_on(await stack.enter_async_context(_with_cluster(environment, settings.kubeconfig)))
 
 
 def _short_temporary_directory() -> str:
@@ -72,31 +76,33 @@ def _short_temporary_directory() -> str:
 
 
 @asynccontextmanager
-async def _with_cluster(site: Site, kubeconfig: Path | None) -> AsyncIterator[Site]:
+async def _with_cluster(environment: Environment, kubeconfig: Path | None) -> AsyncIterator[Environment]:
     from kubeplug.cluster.http import connect
 
     async with AsyncExitStack() as stack:
         kubeconfig = kubeconfig or await stack.enter_async_context(private_api_server())
         cluster = await stack.enter_async_context(connect(kubeconfig))
-        await cluster.list(RESOURCE_SLICES, fields=slices_of(site.node_name))
+        await cluster.list(RESOURCE_SLICES, fields=slices_of(environment.node_name))
         try:
-            yield replace(site, kubeconfig=kubeconfig.absolute(), cluster=cluster)
+            yield replace(environment, kubeconfig=kubeconfig.absolute(), cluster=cluster)
         finally:
             with suppress(ApiError):
-                await cluster.delete_all(RESOURCE_SLICES, fields=slices_of(site.node_name))
+                await cluster.delete_all(RESOURCE_SLICES, fields=slices_of(environment.node_name))
 
 
-def _kinds(bench: Bench) -> set[str]:
-    types = {call.reply.type if call.reply else None for call in plugin_infos(bench)}
-    dra = any(kind != "DevicePlugin" for kind in types) if bench.site.cluster else PLUGIN_TYPE in types
-    dp = bench.node.registrations or "DevicePlugin" in types
+def _kinds(harness: Harness) -> set[str]:
+    types = {call.reply.type if call.reply else None for call in plugin_infos(harness)}
+    dra = any(kind != "DevicePlugin" for kind in types) if harness.environment.cluster else PLUGIN_TYPE in types
+    dp = harness.node.registrations or "DevicePlugin" in types
     return {kind for kind, found in (("dp", dp), ("dra", dra)) if found}
 
 
-async def _run_all(bench: Bench, start: Outcome, selection: Selection, report: Report, progress: Progress) -> None:
-    kinds, failed = _kinds(bench), bench.failed
+async def _run_all(
+    harness: Harness, start: ScenarioOutcome, selection: Selection, report: Report, progress: Progress
+) -> None:
+    kinds, failed = _kinds(harness), harness.failed
 
-    def keep(outcome: Outcome) -> None:
+    def keep(outcome: ScenarioOutcome) -> None:
         known = outcome.id in selection.accepted and outcome.result in (Result.FAIL, Result.WARN)
         report.outcomes.append(replace(outcome, accepted=known))
         if outcome.result is Result.FAIL:
@@ -108,10 +114,10 @@ async def _run_all(bench: Bench, start: Outcome, selection: Selection, report: R
     report.planned = len(report.outcomes) + len(chosen)
     for scenario in chosen:
         if reason := _reason_to_skip(scenario, selection, kinds, failed):
-            keep(Outcome(id=scenario.id, result=Result.SKIP, detail=reason))
+            keep(ScenarioOutcome(id=scenario.id, result=Result.SKIP, detail=reason))
         else:
             progress(scenario.id)
-            keep(await _attempt(bench, scenario))
+            keep(await _attempt(harness, scenario))
     progress("cleaning up")
 
 
@@ -126,16 +132,16 @@ def _reason_to_skip(scenario: Scenario, selection: Selection, kinds: Collection[
     return next((f"{needed} failed" for needed in scenario.needs if needed in failed), "")
 
 
-async def _attempt(bench: Bench, scenario: Scenario) -> Outcome:
-    began, bench.recovery = time.monotonic(), None
+async def _attempt(harness: Harness, scenario: Scenario) -> ScenarioOutcome:
+    began, harness.recovery = time.monotonic(), None
     try:
         try:
             if not scenario.passive:
-                await bench.ready()
+                await harness.ensure_serving()
                 began = time.monotonic()
-            result, detail = Result.PASS, await scenario.run(bench)
+            result, detail = Result.PASS, await scenario.run(harness)
         except ApiError as error:
-            bench.spoiled = True
+            harness.needs_reset = True
             raise Skip(f"the API server did not let it be tried: {error}") from error
         except ConfigError:
             raise
@@ -144,9 +150,9 @@ async def _attempt(bench: Bench, scenario: Scenario) -> Outcome:
     except Verdict as verdict:
         result, detail = verdict.result, str(verdict)
     seconds = time.monotonic() - began
-    outcome = Outcome(id=scenario.id, result=result, seconds=seconds, detail=detail, recovery=bench.recovery)
+    outcome = ScenarioOutcome(id=scenario.id, result=result, seconds=seconds, detail=detail, recovery=harness.recovery)
     if result in (Result.PASS, Result.SKIP):
         return outcome
-    bench.spoiled |= result is Result.FAIL
-    timeline = timeline_lines(bench.node.timeline, 0.0 if scenario.passive else began)
-    return replace(outcome, timeline=timeline, log=bench.process.output.lines(_LOG_LINES))
+    harness.needs_reset |= result is Result.FAIL
+    timeline = timeline_lines(harness.node.timeline, 0.0 if scenario.passive else began)
+    return replace(outcome, timeline=timeline, log=harness.process.output.lines(_LOG_LINES))

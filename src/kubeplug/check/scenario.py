@@ -9,9 +9,9 @@ from kubeplug.node.timeline import Call, Timeline, excerpt
 from kubeplug.wire.rpc import RpcError, Status
 
 if TYPE_CHECKING:
-    from kubeplug.check.harness import Bench
+    from kubeplug.check.harness import Harness
 
-Body = Callable[["Bench"], Awaitable[str]]
+Body = Callable[["Harness"], Awaitable[str]]
 """Returns what it saw if the plugin passes, and raises a `Verdict` if not."""
 
 _MOST_LINES = 30
@@ -75,7 +75,7 @@ class Skip(Verdict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class ScenarioOutcome:
     id: str
     result: Result
     seconds: float = 0.0

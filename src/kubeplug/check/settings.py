@@ -29,7 +29,7 @@ _WITHHELD = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class Timeouts:
     """In seconds."""
 
     wait: float
@@ -47,9 +47,9 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class CheckSettings:
     command: Sequence[str]
-    limits: Limits = field(default_factory=lambda: Limits.of(10))
+    timeouts: Timeouts = field(default_factory=lambda: Timeouts.of(10))
     kubelet_version: str = NEWEST
     standard_paths: bool = False
     kubeconfig: Path | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kubeplug.cluster.api import Cluster
 from kubeplug.node.controlplane.slices import Slices
-from kubeplug.node.kubelet.devicemanager.topology import Policy
+from kubeplug.node.kubelet.devicemanager.topology import TopologyPolicy
 from kubeplug.node.layout import Layout
 from kubeplug.node.releases import Release, Timers
 from kubeplug.node.timeline import Timeline
@@ -17,7 +17,7 @@ class Context:
     layout: Layout
     release: Release
     timers: Timers
-    topology_policy: Policy
+    topology_policy: TopologyPolicy
     timeline: Timeline
     cluster: Cluster
     node_name: str

@@ -23,7 +23,7 @@ from kubeplug.node.controlplane.podobjects import pod_object, with_named_claims
 from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.node.controlplane.slices import Slices, resource_of
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
-from kubeplug.node.kubelet.devicemanager.topology import Policy
+from kubeplug.node.kubelet.devicemanager.topology import TopologyPolicy
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.kubelet import Kubelet, run_kubelet
 from kubeplug.node.layout import Layout
@@ -43,7 +43,7 @@ _STREAMS = "ListAndWatch", "NodeWatchResources"
 _RECHECK = 0.05  # A condition may also depend on things that the node knows nothing of.
 
 NODE_NAME = "kubeplug"
-_WIPE_PATIENCE = 2.0
+_WIPE_TIMEOUT = 2.0
 
 
 class WaitTimeout(KubeplugError, TimeoutError):
@@ -93,8 +93,8 @@ class NodeView:
         return bool(self.slices.capacity[resource]) and not self._stock(resource)[1]
 
     def _stock(self, resource: str) -> tuple[int, int]:
-        stock = self.kubelet.devices.ledger.stocks.get(resource)
-        return (stock.capacity, len(stock.healthy)) if stock else (0, 0)
+        devices = self.kubelet.devices.state.resources.get(resource)
+        return (devices.capacity, len(devices.healthy)) if devices else (0, 0)
 
     def _resources(self) -> list[str]:
         return sorted({*self._context.resources, *self.slices.capacity})
@@ -105,7 +105,7 @@ class NodeView:
 
     def pod(self, pod: Pod | str) -> Pod:
         """The pod as it is now. Outside the default namespace, its name is `NAMESPACE/NAME`."""
-        return self._record(pod).snapshot(self.kubelet.devices.ledger, self.kubelet.drivers.health)
+        return self._record(pod).snapshot(self.kubelet.devices.state, self.kubelet.drivers.health)
 
     def _record(self, pod: Pod | str) -> PodRecord:
         key = pod.key if isinstance(pod, Pod) else pod.removeprefix(f"{DEFAULT_NAMESPACE}/")
@@ -199,7 +199,7 @@ class Node(NodeView):
         *,
         kubelet_version: str = NEWEST,
         timers: Timers | None = None,
-        topology_policy: str = Policy.NONE,
+        topology_policy: str = TopologyPolicy.NONE,
         cluster: Cluster | None = None,
         node_name: str = NODE_NAME,
         cdi_directories: Sequence[str | os.PathLike[str]] = (),
@@ -208,8 +208,10 @@ class Node(NodeView):
 
         `cdi_directories` hold specs that the drivers refer to and do not write. They are only read.
         """
-        if topology_policy not in tuple(Policy):
-            raise ConfigError(f"the topology policy {topology_policy!r} is unknown; use one of {', '.join(Policy)}")
+        if topology_policy not in tuple(TopologyPolicy):
+            raise ConfigError(
+                f"the topology policy {topology_policy!r} is unknown; use one of {', '.join(TopologyPolicy)}"
+            )
         self.root = Path(root).absolute()
         self.layout = Layout(self.root)
         self.timers = timers or Timers()
@@ -221,7 +223,7 @@ class Node(NodeView):
             layout=self.layout,
             release=release,
             timers=self.timers,
-            topology_policy=Policy(topology_policy),
+            topology_policy=TopologyPolicy(topology_policy),
             timeline=timeline,
             cluster=self.cluster,
             node_name=self.node_name,
@@ -281,14 +283,14 @@ class Node(NodeView):
 
     @property
     def scheduler(self) -> Scheduler:
-        return self._plane.scheduler
+        return self._control_plane.scheduler
 
     async def create_claim(
         self, name: str, *requests: Request, namespace: str = DEFAULT_NAMESPACE, allocate: bool = False
     ) -> Claim:
         """It gets its devices with its first pod, or now with `allocate`, which may raise `Unschedulable`."""
         checked_object_name(name, "the claim")
-        claim = await self._plane.create_claim(name, checked_requests(requests or [Request()]), namespace)
+        claim = await self._control_plane.create_claim(name, checked_requests(requests or [Request()]), namespace)
         try:
             if allocate:
                 await self.scheduler.allocate(name, namespace=namespace)
@@ -298,10 +300,10 @@ class Node(NodeView):
         return claim
 
     async def delete_claim(self, claim: Claim) -> None:
-        await self._plane.delete_claim(claim.name, claim.namespace)
+        await self._control_plane.delete_claim(claim.name, claim.namespace)
 
     @property
-    def _plane(self) -> ControlPlane:
+    def _control_plane(self) -> ControlPlane:
         if self._control is None:
             raise KubeplugError("the node has not started; use it in an `async with` block")
         return self._control.value
@@ -318,7 +320,7 @@ class Node(NodeView):
         self._check_resources(spec)
         self._pods[spec.key] = record = PodRecord(spec)
         if spec.claims:
-            self._plane.tend(record, pod_object(submitted, spec, self.node_name), self._bind)
+            self._control_plane.add_pod(record, pod_object(submitted, spec, self.node_name), self._bind)
         else:
             self._bind(record)
         return self.pod(spec.key)
@@ -399,7 +401,7 @@ class Node(NodeView):
         if self._pods.get(key) is record:
             raise PodError(self.pod(key))
         if force:
-            self.kubelet.workers.prompt()
+            self.kubelet.workers.retry_now()
 
     # The kubelet and the machine.
 
@@ -453,7 +455,7 @@ class Node(NodeView):
         self.kubelet.workers.resume(delay)
         self.timeline.touch()
         with suppress(TimeoutError):  # So that the caller does not take the old slices for new ones.
-            await asyncio.wait_for(self.kubelet.drivers.wiper.tried_at_start.wait(), _WIPE_PATIENCE)
+            await asyncio.wait_for(self.kubelet.drivers.wiper.tried_at_start.wait(), _WIPE_TIMEOUT)
 
     async def _stop(self) -> None:
         if self._held and self.kubelet_running:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE = 5.0
+_CANCEL_TIMEOUT = 5.0
 
 
 class LoopThread:
@@ -47,22 +47,22 @@ class LoopThread:
     def close(self) -> list[str]:
         """Ends the loop, and describes each task that was still on it."""
         try:
-            return self.run(self._sweep)
+            return self.run(self._cancel_leaked_tasks)
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
-    async def _sweep(self) -> list[str]:
+    async def _cancel_leaked_tasks(self) -> list[str]:
         await self._loop.shutdown_asyncgens()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         if tasks:  # One that has just been cancelled is no leak.
-            _, tasks = await asyncio.wait(tasks, timeout=_PATIENCE if all(t.cancelling() for t in tasks) else 0)
+            _, tasks = await asyncio.wait(tasks, timeout=_CANCEL_TIMEOUT if all(t.cancelling() for t in tasks) else 0)
         leaks = sorted(map(_describe, tasks))
         for task in tasks:
             task.cancel()
         if tasks:
-            await asyncio.wait(tasks, timeout=_PATIENCE)
+            await asyncio.wait(tasks, timeout=_CANCEL_TIMEOUT)
         await self._loop.shutdown_default_executor()
         return leaks
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import SETTLE
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, judge, some
 from kubeplug.model.text import counted
@@ -24,7 +24,7 @@ _UNKNOWN_ID = "kubeplug-check-no-such-device"
 
 
 @dataclass(frozen=True)
-class Given:
+class ContainerAnswer:
     """What one container would get. Paths are pairs of host path and container path, with every repeat."""
 
     resource: str
@@ -43,15 +43,15 @@ class Given:
         return self.devices.union((host for host, _ in self.mounts), self.variables)
 
 
-async def ask_for(bench: Bench, resource: str, ids: Sequence[str]) -> Given | None:
+async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> ContainerAnswer | None:
     """None for an answer with no container in it."""
     request = methods.ALLOCATE.request(containers=[{"ids": ids}])
-    reply = await bench.node.endpoint(resource).call(methods.ALLOCATE, request, bench.limits.wait)
+    reply = await harness.node.endpoint(resource).call(methods.ALLOCATE, request, harness.timeouts.wait)
     if not reply.containers:
         return None
     edits = reply.containers[0]
     annotated = (value for key, value in edits.annotations.items() if key.startswith("cdi.k8s.io/"))
-    return Given(
+    return ContainerAnswer(
         resource,
         ids,
         [(node.host_path, node.container_path) for node in edits.devices],
@@ -61,11 +61,11 @@ async def ask_for(bench: Bench, resource: str, ids: Sequence[str]) -> Given | No
     )
 
 
-async def allocate(bench: Bench, resource: str, ids: Sequence[str], occasion: str = "") -> Given:
+async def allocate(harness: Harness, resource: str, ids: Sequence[str], occasion: str = "") -> ContainerAnswer:
     """Fails the scenario where the kubelet would reject the pod."""
     what = f"Allocate of {some(ids)} ({resource}){occasion}"
     try:
-        given = await ask_for(bench, resource, ids)
+        given = await ask_for(harness, resource, ids)
     except RpcError as error:
         raise Fail(f"{what} failed: {some([error])}") from error
     if given is None:
@@ -80,30 +80,33 @@ def spread(ids: Sequence[str], most: int) -> list[str]:
     return [ids[index * (len(ids) - 1) // (most - 1)] for index in range(most)]
 
 
-async def _singles(bench: Bench) -> list[Given]:
+async def _singles(harness: Harness) -> list[ContainerAnswer]:
     """The answers are kept, so a plugin that refuses to repeat itself fails only the scenario that asks it to."""
-    if _singles not in bench.findings:
-        bench.findings[_singles] = [
-            await allocate(bench, name, [id]) for name, ids in bench.stocked().items() for id in spread(ids, _SAMPLE)
+    if _singles not in harness.findings:
+        harness.findings[_singles] = [
+            await allocate(harness, name, [id])
+            for name, ids in harness.healthy_by_resource().items()
+            for id in spread(ids, _SAMPLE)
         ]
-    return list(bench.findings[_singles])
+    return list(harness.findings[_singles])
 
 
-async def _several(bench: Bench) -> list[Given]:
-    if _several not in bench.findings:
+async def _several(harness: Harness) -> list[ContainerAnswer]:
+    if _several not in harness.findings:
         occasion = " for one container"
-        bench.findings[_several] = [
-            await allocate(bench, name, spread(ids, 4), occasion) for name, ids in bench.stocked(2).items()
+        harness.findings[_several] = [
+            await allocate(harness, name, spread(ids, 4), occasion)
+            for name, ids in harness.healthy_by_resource(2).items()
         ]
-    return list(bench.findings[_several])
+    return list(harness.findings[_several])
 
 
-async def _answers(bench: Bench) -> list[Given]:
+async def _answers(harness: Harness) -> list[ContainerAnswer]:
     """For judging their content. A plugin that cannot give several is judged on single devices."""
-    answers = await _singles(bench)
-    if "dp.allocate-several" not in bench.failed:
+    answers = await _singles(harness)
+    if "dp.allocate-several" not in harness.failed:
         with suppress(Skip, Fail):
-            answers += await _several(bench)
+            answers += await _several(harness)
     return answers
 
 
@@ -112,8 +115,8 @@ async def _answers(bench: Bench) -> list[Given]:
     why="An error from Allocate rejects the pod for good, and a call that hangs blocks every pod on the node.",
     fix="Answer Allocate for any listed ID, with one container response for each container request.",
 )
-async def allocate_one(bench: Bench) -> str:
-    return f"{counted(len(await _singles(bench)), 'device')}, one at a time"
+async def allocate_one(harness: Harness) -> str:
+    return f"{counted(len(await _singles(harness)), 'device')}, one at a time"
 
 
 @SUITE.add(
@@ -122,10 +125,10 @@ async def allocate_one(bench: Bench) -> str:
     fix="Keep no record of which devices are taken; the kubelet does that.",
     needs=_ONE,
 )
-async def allocate_repeated(bench: Bench) -> str:
-    for name, ids in bench.stocked().items():
+async def allocate_repeated(harness: Harness) -> str:
+    for name, ids in harness.healthy_by_resource().items():
         for _ in range(3):
-            await allocate(bench, name, ids[:1], ", when it was repeated,")
+            await allocate(harness, name, ids[:1], ", when it was repeated,")
     return "the same ID three times"
 
 
@@ -135,8 +138,8 @@ async def allocate_repeated(bench: Bench) -> str:
     fix="Handle every ID of a container request, and join the results in one container response.",
     needs=_ONE,
 )
-async def allocate_several(bench: Bench) -> str:
-    singles, answers, warnings = await _singles(bench), await _several(bench), []
+async def allocate_several(harness: Harness) -> str:
+    singles, answers, warnings = await _singles(harness), await _several(harness), []
     for given in answers:
         alone = [one for one in singles if one.resource == given.resource and one.ids[0] in given.ids]
         what = f"Allocate of {some(given.ids)}"
@@ -157,18 +160,18 @@ async def allocate_several(bench: Bench) -> str:
     fix="Answer an ID that is not listed with an error, and keep serving.",
     needs=_ONE,
 )
-async def allocate_unknown(bench: Bench) -> str:
+async def allocate_unknown(harness: Harness) -> str:
     granted = []
-    for name in bench.resources:
+    for name in harness.resources:
         try:
-            if await ask_for(bench, name, [_UNKNOWN_ID]):
+            if await ask_for(harness, name, [_UNKNOWN_ID]):
                 granted.append(name)
         except RpcError as error:
             if error.status is Status.DEADLINE_EXCEEDED:
                 raise
-        if await bench.wait(lambda: bench.process.ended or bench.missing(), SETTLE / len(bench.resources)):
-            await bench.wait(lambda: bench.process.ended, SETTLE)
-            raise Fail(f"after Allocate of an unknown ID, {bench.trouble() or 'it had to register again'}")
+        if await harness.wait(lambda: harness.process.ended or harness.missing(), SETTLE / len(harness.resources)):
+            await harness.wait(lambda: harness.process.ended, SETTLE)
+            raise Fail(f"after Allocate of an unknown ID, {harness.trouble() or 'it had to register again'}")
     if granted:
         raise Warn(f"{some(granted)} granted an ID that it never listed, so the pod would start without a device")
     return "refused, and still serving"
@@ -180,34 +183,34 @@ async def allocate_unknown(bench: Bench) -> str:
     fix="Look paths up when Allocate is called, give them as the host sees them, and leave out dangling links.",
     needs=_ONE,
 )
-async def host_paths(bench: Bench) -> str:
-    answers = await _answers(bench)
+async def host_paths(harness: Harness) -> str:
+    answers = await _answers(harness)
     nodes = sorted({host for given in answers for host, _ in given.nodes})
     mounts = sorted({host for given in answers for host, _ in given.mounts})
     if not nodes and not mounts:
         raise Skip("the answers name no host path")
     judge(
-        failures=[f"the device {path!r} {problem}" for path in nodes if (problem := _node_problem(bench, path))],
+        failures=[f"the device {path!r} {problem}" for path in nodes if (problem := _node_problem(harness, path))],
         warnings=[
             f"the mount {path!r} does not exist, so the runtime refuses it or mounts an empty directory"
             for path in mounts
-            if not (path and os.path.exists(bench.locate(path)))
+            if not (path and os.path.exists(harness.locate(path)))
         ],
     )
     return f"{counted(len(nodes) + len(mounts), 'path')} found"
 
 
-def _node_problem(bench: Bench, path: str) -> str:
+def _node_problem(harness: Harness, path: str) -> str:
     if not path.startswith("/"):
         return "is not an absolute path"
     try:
-        mode = bench.locate(path).stat().st_mode
+        mode = harness.locate(path).stat().st_mode
     except PermissionError:
         raise Skip(f"this user may not look at {some([path])}") from None
     except (OSError, ValueError):
-        return "is a dangling link" if os.path.islink(bench.locate(path)) else "does not exist"
+        return "is a dangling link" if os.path.islink(harness.locate(path)) else "does not exist"
     # A made-up host root has plain files, since only root can make device nodes.
-    return "is a plain file" if stat.S_ISREG(mode) and bench.settings.host_root == Path("/") else ""
+    return "is a plain file" if stat.S_ISREG(mode) and harness.settings.host_root == Path("/") else ""
 
 
 @SUITE.add(
@@ -216,8 +219,8 @@ def _node_problem(bench: Bench, path: str) -> str:
     fix="Give each device a container path of its own, and name a shared one only once.",
     needs=_ONE,
 )
-async def container_paths(bench: Bench) -> str:
-    answers = [given for given in await _answers(bench) if given.nodes or given.mounts]
+async def container_paths(harness: Harness) -> str:
+    answers = [given for given in await _answers(harness) if given.nodes or given.mounts]
     if not answers:
         raise Skip("the answers name no container path")
     shared = [entry for given in answers for entry in _shared_paths(given)]
@@ -228,7 +231,7 @@ async def container_paths(bench: Bench) -> str:
     return "none collide"
 
 
-def _shared_paths(given: Given) -> Iterator[tuple[str, list[str]]]:
+def _shared_paths(given: ContainerAnswer) -> Iterator[tuple[str, list[str]]]:
     for pairs in given.nodes, given.mounts:
         hosts = defaultdict(list)
         for host, container in pairs:
@@ -242,15 +245,15 @@ def _shared_paths(given: Given) -> Iterator[tuple[str, list[str]]]:
     fix="Write the spec to {cdi_dir} before answering, with the kind and device names that the answer uses.",
     needs=_ONE,
 )
-async def cdi_names(bench: Bench) -> str:
-    names = {name for given in await _answers(bench) for name in given.cdi_names}
-    if names and bench.unresolved(names):  # The answers may be from an earlier node, whose specs went with it.
-        bench.findings.pop(_singles)
-        bench.findings.pop(_several, None)
-        names = {name for given in await _answers(bench) for name in given.cdi_names}
+async def cdi_names(harness: Harness) -> str:
+    names = {name for given in await _answers(harness) for name in given.cdi_names}
+    if names and harness.unresolved(names):  # The answers may be from an earlier node, whose specs went with it.
+        harness.findings.pop(_singles)
+        harness.findings.pop(_several, None)
+        names = {name for given in await _answers(harness) for name in given.cdi_names}
     if not names:
         raise Skip("the answers name no CDI device")
-    judge(failures=bench.unresolved(names))
+    judge(failures=harness.unresolved(names))
     return f"{counted(len(names), 'name')} resolved"
 
 
@@ -259,21 +262,21 @@ async def cdi_names(bench: Bench) -> str:
     why="An error from GetPreferredAllocation rejects the pod, and the kubelet fills up a wrong answer at random.",
     fix="Answer with exactly allocation_size distinct IDs from the available ones, including all that are required.",
 )
-async def preferred_allocation(bench: Bench) -> str:
+async def preferred_allocation(harness: Harness) -> str:
     offering = [
-        name for name in bench.resources if bench.node.endpoint(name).options.get_preferred_allocation_available
+        name for name in harness.resources if harness.node.endpoint(name).options.get_preferred_allocation_available
     ]
     if not offering:
         raise Skip("GetDevicePluginOptions does not offer it")
     problems, asked = [], 0
-    for name, ids in bench.stocked().items():
+    for name, ids in harness.healthy_by_resource().items():
         for available, required, size in _questions(spread(ids, 8)) if name in offering else ():
             asked += 1
             question = {"available_ids": available, "must_include_ids": required, "size": size}
             method, what = methods.GET_PREFERRED_ALLOCATION, f"{name}, asked for {size} of {len(available)},"
             try:
-                reply = await bench.node.endpoint(name).call(
-                    method, method.request(containers=[question]), bench.limits.wait
+                reply = await harness.node.endpoint(name).call(
+                    method, method.request(containers=[question]), harness.timeouts.wait
                 )
             except RpcError as error:
                 raise Fail(f"{what} failed: {some([error])}") from error
@@ -310,8 +313,8 @@ def _preference_problem(chosen: Sequence[str], available: Sequence[str], require
     fix="Ask for it in GetDevicePluginOptions, not only in Register, and answer it every time within 30 s.",
     needs=_ONE,
 )
-async def pre_start(bench: Bench) -> str:
-    endpoints = {name: bench.node.endpoint(name) for name in bench.resources}
+async def pre_start(harness: Harness) -> str:
+    endpoints = {name: harness.node.endpoint(name) for name in harness.resources}
     judge(
         warnings=[
             f"{name} asks for it only in Register, which the kubelet ignores, so it is never called"
@@ -321,15 +324,15 @@ async def pre_start(bench: Bench) -> str:
     )
     if not (asking := [name for name, endpoint in endpoints.items() if endpoint.options.pre_start_required]):
         raise Skip("GetDevicePluginOptions does not ask for it")
-    if not (devices := {name: ids[:1] for name, ids in bench.stocked().items() if name in asking}):
+    if not (devices := {name: ids[:1] for name, ids in harness.healthy_by_resource().items() if name in asking}):
         raise Skip("no resource that asks for it has a healthy device")
     method = methods.PRE_START_CONTAINER
     for name, ids in devices.items():
         with suppress(RpcError):  # Other scenarios judge Allocate.
-            await ask_for(bench, name, ids)
+            await ask_for(harness, name, ids)
         for occasion in "start", "restart":
             try:
-                await endpoints[name].call(method, method.request(ids=ids), bench.node.timers.pre_start)
+                await endpoints[name].call(method, method.request(ids=ids), harness.node.timers.pre_start)
             except RpcError as error:
                 raise Fail(f"{name}: the call at a container's {occasion} failed: {some([error])}") from error
     return "answered at a container's start and restart"

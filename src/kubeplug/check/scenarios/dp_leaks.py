@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.process import Usage
 from kubeplug.check.recovery import SETTLE, restart_kubelet
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn
@@ -25,55 +25,55 @@ def _leaks(usages: Sequence[Usage], measure: str) -> bool:
     return all(after - before > _ALLOWED[measure] * _ROUND for before, after in pairwise(values))
 
 
-async def _soak(bench: Bench) -> Sequence[Usage]:
+async def _soak(harness: Harness) -> Sequence[Usage]:
     """The usage after each round. It runs once for all three scenarios."""
-    if _soak not in bench.findings:
+    if _soak not in harness.findings:
         try:
-            bench.findings[_soak] = await _measure(bench)
+            harness.findings[_soak] = await _measure(harness)
         except (Fail, Skip) as verdict:
-            bench.findings[_soak] = str(verdict)
+            harness.findings[_soak] = str(verdict)
             raise
-    if isinstance(found := bench.findings[_soak], str):
+    if isinstance(found := harness.findings[_soak], str):
         raise Skip(found)
     return list(found)
 
 
-async def _measure(bench: Bench) -> list[Usage]:
-    longest_round = bench.limits.wait / 2
+async def _measure(harness: Harness) -> list[Usage]:
+    longest_round = harness.timeouts.wait / 2
     too_slow = Skip(f"it recovers too slowly for {_ROUND} restarts in {longest_round:g} s")
-    if (known := bench.findings.get("kubelet restart")) and known.seconds > bench.limits.slow / 2:
+    if (known := harness.findings.get("kubelet restart")) and known.seconds > harness.timeouts.slow / 2:
         raise too_slow
 
     async def one_round() -> Usage:
         deadline = time.monotonic() + longest_round
         for _ in range(_ROUND):
-            await _restart(bench)
+            await _restart(harness)
             if time.monotonic() > deadline:
                 raise too_slow
         await asyncio.sleep(SETTLE)
         try:
-            return bench.process.usage()
+            return harness.process.usage()
         except PermissionError:
             raise Skip("this user may not look at the plugin in /proc") from None
 
     usages = [await one_round() for _ in range(_ROUNDS)]
     if any(_leaks(usages, measure) for measure in _ALLOWED):
         # Old handlers may only be waiting for a timeout, after which their threads and memory are used again.
-        await asyncio.sleep(bench.limits.slow * 3)
+        await asyncio.sleep(harness.timeouts.slow * 3)
         usages.append(await one_round())
     return usages
 
 
-async def _restart(bench: Bench) -> None:
-    since = await restart_kubelet(bench)
-    if not await bench.wait(lambda: bench.process.ended or not bench.missing(since)):
-        raise Fail(f"not back {bench.limits.wait:g} s after one of many restarts: {bench.trouble(since)}")
-    if bench.process.ended:
-        raise Skip(f"it {bench.process.fate} at a restart, so no process lives long enough to be measured")
+async def _restart(harness: Harness) -> None:
+    since = await restart_kubelet(harness)
+    if not await harness.wait(lambda: harness.process.ended or not harness.missing(since)):
+        raise Fail(f"not back {harness.timeouts.wait:g} s after one of many restarts: {harness.trouble(since)}")
+    if harness.process.ended:
+        raise Skip(f"it {harness.process.fate} at a restart, so no process lives long enough to be measured")
 
 
-async def _judge(bench: Bench, measure: str, show: Callable[[int], str] = str) -> str:
-    usages = await _soak(bench)
+async def _judge(harness: Harness, measure: str, show: Callable[[int], str] = str) -> str:
+    usages = await _soak(harness)
     text = f"{', '.join(show(getattr(usage, measure)) for usage in usages)}, after every {_ROUND} restarts"
     if _leaks(usages, measure):
         raise Warn(text)
@@ -86,8 +86,8 @@ async def _judge(bench: Bench, measure: str, show: Callable[[int], str] = str) -
     fix="Close the listener, the watcher and the connection to kubelet.sock before registering again.",
     needs=_NEEDS,
 )
-async def leak_descriptors(bench: Bench) -> str:
-    return await _judge(bench, "descriptors")
+async def leak_descriptors(harness: Harness) -> str:
+    return await _judge(harness, "descriptors")
 
 
 @SUITE.add(
@@ -96,8 +96,8 @@ async def leak_descriptors(bench: Bench) -> str:
     fix="End a ListAndWatch handler when its stream is cancelled, and stop the old server's workers.",
     needs=_NEEDS,
 )
-async def leak_threads(bench: Bench) -> str:
-    return await _judge(bench, "threads")
+async def leak_threads(harness: Harness) -> str:
+    return await _judge(harness, "threads")
 
 
 @SUITE.add(
@@ -106,5 +106,5 @@ async def leak_threads(bench: Bench) -> str:
     fix="Let go of the old server, its streams and its device lists before registering again.",
     needs=_NEEDS,
 )
-async def leak_memory(bench: Bench) -> str:
-    return await _judge(bench, "memory", lambda size: f"{size / 2**20:.1f} MiB")
+async def leak_memory(harness: Harness) -> str:
+    return await _judge(harness, "memory", lambda size: f"{size / 2**20:.1f} MiB")

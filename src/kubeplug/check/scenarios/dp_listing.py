@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, judge, some
 from kubeplug.model.text import counted
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
@@ -13,17 +13,17 @@ from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, Status
 SUITE = Suite()
 
 
-def _accepted(bench: Bench) -> list[Endpoint]:
-    if found := [endpoint for endpoint in bench.node.registrations if endpoint.accepted]:
+def _accepted(harness: Harness) -> list[Endpoint]:
+    if found := [endpoint for endpoint in harness.node.registrations if endpoint.accepted]:
         return found
     raise Skip("no registration was accepted")
 
 
-def _lists(bench: Bench) -> list[tuple[str, Sequence[tuple[str, str]]]]:
+def _lists(harness: Harness) -> list[tuple[str, Sequence[tuple[str, str]]]]:
     """Each list that has devices, as their IDs and health."""
     found: list[tuple[str, Sequence[tuple[str, str]]]] = [
         (endpoint.resource, [(device.id, device.health) for device in received.message.devices])
-        for endpoint in _accepted(bench)
+        for endpoint in _accepted(harness)
         for received in endpoint.lists
         if received.message.devices
     ]
@@ -38,8 +38,8 @@ def _lists(bench: Bench) -> list[tuple[str, Sequence[tuple[str, str]]]]:
     fix="Register version v1beta1, a name such as example.com/gpu, and the socket's file name without its directory.",
     passive=True,
 )
-async def registration(bench: Bench) -> str:
-    attempts = bench.node.registrations
+async def registration(harness: Harness) -> str:
+    attempts = harness.node.registrations
     accepted = {one.resource for one in attempts if one.accepted}
     refused = [
         (one.resource, f"{one.resource} was refused: {one.ended or f'nothing answers on {one.path}'}")
@@ -47,7 +47,7 @@ async def registration(bench: Bench) -> str:
         if not one.accepted
     ]
     if not attempts:
-        raise Fail(some(bench.node.kubelet.plugins.problems.values()) or "no registration arrived")
+        raise Fail(some(harness.node.kubelet.plugins.problems.values()) or "no registration arrived")
     judge(
         failures=[text for resource, text in refused if resource not in accepted],
         warnings=[f"at first, {text}" for _, text in refused],
@@ -61,11 +61,11 @@ async def registration(bench: Bench) -> str:
     fix="Listen on the socket and start serving, and only then call Register.",
     passive=True,
 )
-async def serves_first(bench: Bench) -> str:
-    if not any(one.path for one in bench.node.registrations):
+async def serves_first(harness: Harness) -> str:
+    if not any(one.path for one in harness.node.registrations):
         raise Skip("no registration got as far as the kubelet's dial")
-    accepted = {one.resource for one in bench.node.registrations if one.accepted}
-    early = {name: f"{name} was registered before its socket existed" for name in sorted(bench.registered_early)}
+    accepted = {one.resource for one in harness.node.registrations if one.accepted}
+    early = {name: f"{name} was registered before its socket existed" for name in sorted(harness.registered_early)}
     judge(failures=[text for name, text in early.items() if name not in accepted], warnings=early.values())
     return "the socket was there when Register arrived"
 
@@ -76,15 +76,15 @@ async def serves_first(bench: Bench) -> str:
     fix="List fewer devices, with larger units or fewer replicas, or shorten their IDs.",
     passive=True,
 )
-async def list_size(bench: Bench) -> str:
+async def list_size(harness: Harness) -> str:
     judge(
         failures=[
             f"{call.subject}: {call.error}"
-            for call in bench.node.calls
+            for call in harness.node.calls
             if call.method == methods.LIST_AND_WATCH.name and call.status == Status.RESOURCE_EXHAUSTED.name
         ]
     )
-    sizes = [received.message.ByteSize() for endpoint in _accepted(bench) for received in endpoint.lists]
+    sizes = [received.message.ByteSize() for endpoint in _accepted(harness) for received in endpoint.lists]
     if not sizes:
         raise Skip("no list came")
     text = f"the largest list has {max(sizes):,} of {MAX_MESSAGE_BYTES:,} bytes"
@@ -100,9 +100,9 @@ async def list_size(bench: Bench) -> str:
     needs=["dp.list-size"],
     passive=True,
 )
-async def first_list(bench: Bench) -> str:
-    firsts = {one.resource: one for one in reversed(_accepted(bench)) if one.lists}
-    judge(failures=[f"{one.resource} sent no list" for one in _accepted(bench) if one.resource not in firsts])
+async def first_list(harness: Harness) -> str:
+    firsts = {one.resource: one for one in reversed(_accepted(harness)) if one.lists}
+    judge(failures=[f"{one.resource} sent no list" for one in _accepted(harness) if one.resource not in firsts])
     sizes = {name: [len(received.message.devices) for received in one.lists] for name, one in firsts.items()}
     judge(
         warnings=[
@@ -116,7 +116,7 @@ async def first_list(bench: Bench) -> str:
         warnings=[
             f"the first list of {name} came {duration(delay)} after Register"
             for name, delay in delays.items()
-            if delay > bench.limits.slow
+            if delay > harness.timeouts.slow
         ]
     )
     if not (total := sum(counts[0] for counts in sizes.values())):
@@ -130,12 +130,12 @@ async def first_list(bench: Bench) -> str:
     fix="Return from ListAndWatch only when the kubelet cancels it or the plugin stops.",
     passive=True,
 )
-async def stream_stays_open(bench: Bench) -> str:
-    if not (listed := [one for one in _accepted(bench) if one.lists]):
+async def stream_stays_open(harness: Harness) -> str:
+    if not (listed := [one for one in _accepted(harness) if one.lists]):
         raise Skip("no list came")
     ended = [(one.resource, f"{one.resource}: {one.ended}") for one in listed if one.ended]
     judge(
-        failures=[text for resource, text in ended if resource not in bench.resources],
+        failures=[text for resource, text in ended if resource not in harness.resources],
         warnings=[f"{text}, and it registered again" for _, text in ended],
     )
     return "open after the first list"
@@ -147,10 +147,10 @@ async def stream_stays_open(bench: Bench) -> str:
     fix="Send exactly Healthy or Unhealthy.",
     passive=True,
 )
-async def health_strings(bench: Bench) -> str:
+async def health_strings(harness: Harness) -> str:
     odd = {
         (name, health)
-        for name, devices in _lists(bench)
+        for name, devices in _lists(harness)
         for _, health in devices
         if health not in ("Healthy", "Unhealthy")
     }
@@ -168,8 +168,8 @@ async def health_strings(bench: Bench) -> str:
     fix="Give every device and every replica an ID of its own, such as a serial number with a suffix.",
     passive=True,
 )
-async def unique_ids(bench: Bench) -> str:
-    counts = [(name, Counter(id for id, _ in devices)) for name, devices in _lists(bench)]
+async def unique_ids(harness: Harness) -> str:
+    counts = [(name, Counter(id for id, _ in devices)) for name, devices in _lists(harness)]
     judge(
         failures=[f"{name} lists {id!r} {n} times" for name, ids in counts for id, n in ids.items() if n > 1],
         warnings=[f"{name} lists a device with an empty ID" for name, ids in counts if "" in ids],

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, is_refusal, judge, some
 from kubeplug.cluster.api import RESOURCE_CLAIMS
 from kubeplug.errors import KubeplugError
@@ -25,7 +25,7 @@ SUITE = Suite()
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PrepareAnswer:
     """A driver's answer for one claim."""
 
     error: str = ""
@@ -37,42 +37,42 @@ class Prepared:
         return [id for _, _, ids in self.devices for id in ids]
 
 
-async def published(bench: Bench, driver: str) -> list[PublishedDevice]:
+async def published(harness: Harness, driver: str) -> list[PublishedDevice]:
     """Waits for them, since a driver may register before it publishes."""
 
     def devices() -> list[PublishedDevice]:
-        return [device for device in bench.node.published if device.driver == driver]
+        return [device for device in harness.node.published if device.driver == driver]
 
     # On a machine without the hardware, one wait is enough for all scenarios.
-    ever_had_any = bench.findings.get((published, driver))
-    found = await bench.wait(devices, 0 if ever_had_any is False else None)
-    bench.findings[published, driver] = found or bool(ever_had_any)
+    ever_had_any = harness.findings.get((published, driver))
+    found = await harness.wait(devices, 0 if ever_had_any is False else None)
+    harness.findings[published, driver] = found or bool(ever_had_any)
     if not found:
         raise Skip(f"{driver} publishes no device")
     return devices()
 
 
-class Claims:
+class DriverClaims:
     """One driver's. Made by `for_each_driver`."""
 
-    def __init__(self, bench: Bench, driver: str) -> None:
+    def __init__(self, harness: Harness, driver: str) -> None:
         self.driver = driver
-        self._bench = bench
+        self._harness = harness
         self._made: list[Claim] = []
 
     async def allocated(self, *, count: int = 1, device: str | None = None) -> Claim:
         """Reserved for a pod, as every claim is by the time that the kubelet prepares it."""
-        await published(self._bench, self.driver)
+        await published(self._harness, self.driver)
         claim = await self._create(Request(driver=self.driver, count=count, device=device))
         try:
-            await self._bench.node.scheduler.reserve(claim.name, claim.name, str(uuid4()), namespace=claim.namespace)
+            await self._harness.node.scheduler.reserve(claim.name, claim.name, str(uuid4()), namespace=claim.namespace)
         except Unschedulable as error:
             raise Skip(str(error)) from error
         return claim
 
     async def for_a_vanished_device(self) -> Claim:
-        pool = (await published(self._bench, self.driver))[0].pool
-        claim, cluster = await self._create(Request(driver=self.driver)), self._bench.node.cluster
+        pool = (await published(self._harness, self.driver))[0].pool
+        claim, cluster = await self._create(Request(driver=self.driver)), self._harness.node.cluster
         body = await cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
         result = {"request": Request().name, "driver": self.driver, "pool": pool, "device": "kubeplug-check-gone"}
         body["status"] = {
@@ -84,19 +84,19 @@ class Claims:
 
     async def _create(self, request: Request) -> Claim:
         self._made.append(
-            claim := await self._bench.node.create_claim(f"kubeplug-check-{secrets.token_hex(4)}", request)
+            claim := await self._harness.node.create_claim(f"kubeplug-check-{secrets.token_hex(4)}", request)
         )
         return claim
 
     async def results(self, claim: Claim) -> list[tuple[str, str]]:
-        body = await self._bench.node.cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
+        body = await self._harness.node.cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
         return [(result["pool"], result["device"]) for result in body["status"]["allocation"]["devices"]["results"]]
 
-    async def ask(self, *claims: Claim) -> dict[str, Prepared]:
+    async def ask(self, *claims: Claim) -> dict[str, PrepareAnswer]:
         """One NodePrepareResources call. The answers are by UID."""
         reply = await self._call(dra_methods.PREPARE, claims)
         return {
-            uid: Prepared(
+            uid: PrepareAnswer(
                 answer.error, [(one.pool_name, one.device_name, tuple(one.cdi_device_ids)) for one in answer.devices]
             )
             for uid, answer in reply.claims.items()
@@ -112,7 +112,7 @@ class Claims:
             return str(error)
         return answers[claim.uid].error if claim.uid in answers else "no result for the claim"
 
-    async def prepare(self, claim: Claim, occasion: str = "") -> Prepared:
+    async def prepare(self, claim: Claim, occasion: str = "") -> PrepareAnswer:
         """Fails the scenario where the pod would be stuck."""
         answers = await self.ask(claim)
         _accept(f"prepare{occasion}", claim, {uid: answer.error for uid, answer in answers.items()})
@@ -129,14 +129,14 @@ class Claims:
         _accept(f"unprepare{occasion}", claim, {uid: answer.error for uid, answer in reply.claims.items()})
 
     async def _call(self, methods: Mapping[str, Unary[Any, Reply]], claims: Sequence[Claim]) -> Reply:
-        bench = self._bench
-        if (endpoint := bench.dra_endpoint(self.driver)) is None:
+        harness = self._harness
+        if (endpoint := harness.dra_endpoint(self.driver)) is None:
             raise RpcError(Status.UNAVAILABLE, f"{self.driver} is not registered")
-        await bench.wait(lambda: endpoint.connected or bench.process.ended)
+        await harness.wait(lambda: endpoint.connected or harness.process.ended)
         method = methods[endpoint.service]
         named = [{"namespace": claim.namespace, "name": claim.name, "uid": claim.uid} for claim in claims]
         return await endpoint.call(
-            method, method.request(claims=named), min(bench.limits.start, bench.node.timers.prepare)
+            method, method.request(claims=named), min(harness.timeouts.start, harness.node.timers.prepare)
         )
 
     async def aclose(self) -> None:
@@ -146,7 +146,7 @@ class Claims:
                 await self._call(dra_methods.UNPREPARE, [claim])
         for claim in self._made:
             with suppress(KubeplugError):
-                await self._bench.node.delete_claim(claim)
+                await self._harness.node.delete_claim(claim)
 
 
 def _accept(what: str, claim: Claim, errors: Mapping[str, str]) -> None:
@@ -158,15 +158,15 @@ def _accept(what: str, claim: Claim, errors: Mapping[str, str]) -> None:
         raise Fail(f"the answer to {what} has results for claims that were not asked for: {some(others)}")
 
 
-def for_each_driver(body: Callable[[Bench, Claims], Awaitable[str]]) -> Callable[[Bench], Awaitable[str]]:
+def for_each_driver(body: Callable[[Harness, DriverClaims], Awaitable[str]]) -> Callable[[Harness], Awaitable[str]]:
     """One process may hold several drivers. The scenario is skipped only if it can be tried on none."""
 
-    async def run(bench: Bench) -> str:
+    async def run(harness: Harness) -> str:
         seen, lesser = [], []
-        for driver in bench.drivers:
+        for driver in harness.drivers:
             try:
-                async with aclosing(Claims(bench, driver)) as claims:
-                    seen.append(await body(bench, claims))
+                async with aclosing(DriverClaims(harness, driver)) as claims:
+                    seen.append(await body(harness, claims))
             except (Skip, Warn) as verdict:
                 lesser.append(verdict)
         if warning := next((verdict for verdict in lesser if isinstance(verdict, Warn)), None):
@@ -185,7 +185,7 @@ def for_each_driver(body: Callable[[Bench, Claims], Awaitable[str]]) -> Callable
     needs=[*NEEDS_DEVICES, "dra.endpoint"],
 )
 @for_each_driver
-async def prepare(bench: Bench, claims: Claims) -> str:
+async def prepare(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
     prepared, allocated = await claims.prepare(claim), await claims.results(claim)
     await claims.unprepare(claim)
@@ -204,11 +204,11 @@ async def prepare(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def prepare_repeated(bench: Bench, claims: Claims) -> str:
+async def prepare_repeated(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
     first, second = await claims.prepare(claim), await claims.prepare(claim, " for the second time")
     lost = set(first.cdi_ids) - set(second.cdi_ids)
-    if lost and (not second.cdi_ids or bench.unresolved(lost)):  # The kubelet may keep either answer.
+    if lost and (not second.cdi_ids or harness.unresolved(lost)):  # The kubelet may keep either answer.
         raise Fail(f"the second answer no longer has {some(sorted(lost))}")
     if sorted(first.devices) != sorted(second.devices):
         raise Warn("the second answer differs from the first")
@@ -222,7 +222,7 @@ async def prepare_repeated(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def unprepare_repeated(bench: Bench, claims: Claims) -> str:
+async def unprepare_repeated(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
     await claims.prepare(claim)
     await claims.unprepare(claim)
@@ -238,7 +238,7 @@ async def unprepare_repeated(bench: Bench, claims: Claims) -> str:
     needs=["dra.endpoint"],
 )
 @for_each_driver
-async def unprepare_unknown(bench: Bench, claims: Claims) -> str:
+async def unprepare_unknown(harness: Harness, claims: DriverClaims) -> str:
     await claims.unprepare(Claim(namespace="default", name="kubeplug-check-unknown", uid=str(uuid4())))
     return "succeeds"
 
@@ -250,7 +250,7 @@ async def unprepare_unknown(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def wrong_uid(bench: Bench, claims: Claims) -> str:
+async def wrong_uid(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
     earlier = replace(claim, uid=str(uuid4()))
     if not await claims.refusal(earlier):
@@ -267,7 +267,7 @@ async def wrong_uid(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def bad_claim_in_batch(bench: Bench, claims: Claims) -> str:
+async def bad_claim_in_batch(harness: Harness, claims: DriverClaims) -> str:
     bad, good = await claims.for_a_vanished_device(), await claims.allocated()
     try:
         answers = await claims.ask(bad, good)
@@ -294,9 +294,9 @@ async def bad_claim_in_batch(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def cdi_names(bench: Bench, claims: Claims) -> str:
+async def cdi_names(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(await claims.allocated())
-    judge(failures=bench.unresolved(ids))
+    judge(failures=harness.unresolved(ids))
     return f"{counted(len(set(ids)), 'name')} resolved"
 
 
@@ -307,13 +307,13 @@ async def cdi_names(bench: Bench, claims: Claims) -> str:
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def double_booking(bench: Bench, claims: Claims) -> str:
-    devices = [device for device in await published(bench, claims.driver) if not is_tainted(device)]
+async def double_booking(harness: Harness, claims: DriverClaims) -> str:
+    devices = [device for device in await published(harness, claims.driver) if not is_tainted(device)]
     if not (names := [one.body["name"] for one in devices if not one.body.get("allowMultipleAllocations")]):
         raise Skip("no device is exclusive")
     await claims.prepare(first := await claims.allocated(device=names[0]))
-    bench.note(f"deleting the claim {first.name} without unpreparing it")
-    await bench.node.delete_claim(first)
+    harness.note(f"deleting the claim {first.name} without unpreparing it")
+    await harness.node.delete_claim(first)
     second = await claims.allocated(device=names[0])
     if not await claims.refusal(second):
         raise Fail(f"{names[0]} was prepared for a second claim while the first still held it")

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, duration, judge, some
-from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
+from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, DriverClaims, for_each_driver, published
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
 from kubeplug.node.releases import find_release
 from kubeplug.system.tasks import background
@@ -19,9 +19,9 @@ SUITE = Suite()
 _Key = tuple[str, str]
 
 
-def _services(bench: Bench, driver: str) -> list[str]:
+def _services(harness: Harness, driver: str) -> list[str]:
     """Up to 1.36 the kubelet also listens to a driver that advertises none."""
-    endpoint = bench.node.dra_endpoint(driver)
+    endpoint = harness.node.dra_endpoint(driver)
     advertised = endpoint.get_info.reply.supported_versions
     heard = [report.service for report in endpoint.health_reports]
     if not (services := [name for name in dra_methods.WATCH_HEALTH if name in advertised or name in heard]):
@@ -40,13 +40,13 @@ def _keys(reports: Iterable[HealthReport]) -> set[_Key]:
     needs=[*NEEDS_DEVICES, "dra.endpoint"],
 )
 @for_each_driver
-async def health_versions(bench: Bench, claims: Claims) -> str:
-    services, warnings = _services(bench, claims.driver), []
-    devices = {device.key[1:] for device in await published(bench, claims.driver)}
+async def health_versions(harness: Harness, claims: DriverClaims) -> str:
+    services, warnings = _services(harness, claims.driver), []
+    devices = {device.key[1:] for device in await published(harness, claims.driver)}
     for service in services:
-        heard, ended = await _listen(bench, bench.node.dra_endpoint(claims.driver), service, devices)
+        heard, ended = await _listen(harness, harness.node.dra_endpoint(claims.driver), service, devices)
         if not heard:
-            raise Fail(f"{service}: {ended or f'no device was reported in {bench.limits.wait:g} s'}")
+            raise Fail(f"{service}: {ended or f'no device was reported in {harness.timeouts.wait:g} s'}")
         if not heard & devices:
             raise Fail(f"{service} reports {some(map('/'.join, sorted(heard)))}, which no slice has")
         if unheard := sorted(devices - heard):
@@ -55,10 +55,10 @@ async def health_versions(bench: Bench, claims: Claims) -> str:
     return f"all devices on {some(services)}"
 
 
-async def _listen(bench: Bench, endpoint: DraEndpoint, service: str, devices: set[_Key]) -> tuple[set[_Key], str]:
+async def _listen(harness: Harness, endpoint: DraEndpoint, service: str, devices: set[_Key]) -> tuple[set[_Key], str]:
     """The devices that are reported, and why the stream ended if it did."""
     if service == endpoint.health_service:  # No kubelet opens a second stream, so a driver need not feed two.
-        await bench.wait(lambda: devices <= _keys(endpoint.health_reports) or endpoint.health_ended)
+        await harness.wait(lambda: devices <= _keys(endpoint.health_reports) or endpoint.health_ended)
         return _keys(endpoint.health_reports), endpoint.health_ended
     reports: list[HealthReport] = []
     method, ended = dra_methods.WATCH_HEALTH[service], []
@@ -66,7 +66,7 @@ async def _listen(bench: Bench, endpoint: DraEndpoint, service: str, devices: se
     async def follow() -> None:
         try:
             async with dial(endpoint.path) as connection:
-                with bench.node.timeline.record(method.name, service, request := method.request()):
+                with harness.node.timeline.record(method.name, service, request := method.request()):
                     await connection.stream(
                         method, request, lambda message: reports.append(HealthReport(0, service, message))
                     )
@@ -75,7 +75,7 @@ async def _listen(bench: Bench, endpoint: DraEndpoint, service: str, devices: se
             ended.append(some([error]))
 
     async with background(follow()):
-        await bench.wait(lambda: devices <= _keys(reports) or ended)
+        await harness.wait(lambda: devices <= _keys(reports) or ended)
     return _keys(reports), "".join(ended)
 
 
@@ -86,8 +86,8 @@ async def _listen(bench: Bench, endpoint: DraEndpoint, service: str, devices: se
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
-async def health_cdi_ids(bench: Bench, claims: Claims) -> str:
-    _services(bench, claims.driver)
+async def health_cdi_ids(harness: Harness, claims: DriverClaims) -> str:
+    _services(harness, claims.driver)
     prepared = await claims.prepare(await claims.allocated(count=2), " of two devices")
     firsts = Counter(id for id, _ in {(ids[0], name) for _, name, ids in prepared.devices if ids})
     if not firsts:
@@ -103,24 +103,24 @@ async def health_cdi_ids(bench: Bench, claims: Claims) -> str:
     needs=[*NEEDS_DEVICES, "dra.endpoint", "dra.health-versions"],
 )
 @for_each_driver
-async def health_lease(bench: Bench, claims: Claims) -> str:
-    services, endpoint = _services(bench, claims.driver), bench.node.dra_endpoint(claims.driver)
-    if endpoint.health_service not in services or not await bench.wait(lambda: _keys(endpoint.health_reports)):
-        raise Skip(f"kubelet {bench.node.kubelet_version} hears none of its health reports")
-    leases = _Leases(bench)
-    patience = max(bench.node.timers.health_lease + 1, bench.limits.wait)
-    if not await bench.wait(lambda: leases.decided(endpoint), patience):
-        raise Skip(f"its lease is longer than the {patience:g} s that are waited; raise --timeout")
+async def health_lease(harness: Harness, claims: DriverClaims) -> str:
+    services, endpoint = _services(harness, claims.driver), harness.node.dra_endpoint(claims.driver)
+    if endpoint.health_service not in services or not await harness.wait(lambda: _keys(endpoint.health_reports)):
+        raise Skip(f"kubelet {harness.node.kubelet_version} hears none of its health reports")
+    leases = _Leases(harness)
+    timeout = max(harness.node.timers.health_lease + 1, harness.timeouts.wait)
+    if not await harness.wait(lambda: leases.decided(endpoint), timeout):
+        raise Skip(f"its lease is longer than the {timeout:g} s that are waited; raise --timeout")
     judge(failures=leases.lapses)
     return f"renewed within {duration(leases.longest_gap)}"
 
 
 class _Leases:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, harness: Harness) -> None:
         self.lapses: list[str] = []
         self.longest_gap = 0.0
-        self._default = bench.node.timers.health_lease
-        self._obeys_reports = find_release(bench.node.kubelet_version).reads_health_timeouts
+        self._default = harness.node.timers.health_lease
+        self._obeys_reports = find_release(harness.node.kubelet_version).reads_health_timeouts
         self._read_until = 0.0
         self._first: dict[_Key, float] = {}
         self._last: dict[_Key, tuple[float, float]] = {}

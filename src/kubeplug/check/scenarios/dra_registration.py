@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, is_refusal, judge, some
 from kubeplug.check.scenarios.start import plugin_infos
 from kubeplug.cluster.api import Object
@@ -19,8 +19,8 @@ SUITE = Suite()
 _LONGEST_NAME = 63
 
 
-def _registered(bench: Bench) -> list[PluginInfo]:
-    if not (plugins := bench.registered_drivers()):
+def _registered(harness: Harness) -> list[PluginInfo]:
+    if not (plugins := harness.registered_drivers()):
         raise Skip("no driver is registered")
     return list(plugins.values())
 
@@ -31,8 +31,8 @@ def _registered(bench: Bench) -> list[PluginInfo]:
     fix="Answer from memory, with the type DRAPlugin and the driver's name, and create the socket only when ready.",
     passive=True,
 )
-async def get_info(bench: Bench) -> str:
-    calls = [call for call in plugin_infos(bench) if not (call.reply and call.reply.type == "DevicePlugin")]
+async def get_info(harness: Harness) -> str:
+    calls = [call for call in plugin_infos(harness) if not (call.reply and call.reply.type == "DevicePlugin")]
     answered = {call.subject: call for call in calls if call.reply}
     missed = [call for call in calls if not call.reply]
     failures = [f"{call.subject}: {call.error}" for call in missed if call.subject not in answered]
@@ -42,7 +42,7 @@ async def get_info(bench: Bench) -> str:
         elif problem := domain_problem(call.reply.name.lower().replace("kubernetes.io", "k8s.io"), _LONGEST_NAME):
             failures.append(f"no ResourceSlice can have this driver name: {problem}")
     judge(failures=failures, warnings=[f"at first, {call.error}" for call in missed])
-    slowest, limit = max(call.seconds or 0 for call in calls), bench.node.timers.get_info
+    slowest, limit = max(call.seconds or 0 for call in calls), harness.node.timers.get_info
     if slowest > limit * 0.7:
         raise Warn(f"answered in {duration(slowest)}, which is close to the limit of {limit:g} s")
     return f"answered in {duration(slowest)}"
@@ -55,10 +55,10 @@ async def get_info(bench: Bench) -> str:
     needs=["dra.get-info"],
     passive=True,
 )
-async def endpoint(bench: Bench) -> str:
-    judge(failures=[problem for problem in bench.node.kubelet.plugins.problems.values() if "endpoint" in problem])
-    _registered(bench)
-    judge(failures=await bench.unreachable_drivers())
+async def endpoint(harness: Harness) -> str:
+    judge(failures=[problem for problem in harness.node.kubelet.plugins.problems.values() if "endpoint" in problem])
+    _registered(harness)
+    judge(failures=await harness.unreachable_drivers())
     return "the kubelet is connected"
 
 
@@ -69,16 +69,18 @@ async def endpoint(bench: Bench) -> str:
     needs=["dra.get-info", "dra.endpoint"],
     passive=True,
 )
-async def versions(bench: Bench) -> str:
-    plugins, problems = bench.registered_drivers(), bench.node.kubelet.plugins.problems
-    replies = [call.reply for call in plugin_infos(bench) if call.reply and call.reply.type == dra_methods.PLUGIN_TYPE]
+async def versions(harness: Harness) -> str:
+    plugins, problems = harness.registered_drivers(), harness.node.kubelet.plugins.problems
+    replies = [
+        call.reply for call in plugin_infos(harness) if call.reply and call.reply.type == dra_methods.PLUGIN_TYPE
+    ]
     if any(reply.name not in plugins for reply in replies):
         raise Fail(f"it was refused: {some(problems.values())}")
     warnings, served = [], []
-    for plugin in _registered(bench):
+    for plugin in _registered(harness):
         known = [version for version in plugin.versions if version in dra_methods.PREPARE]
         for version in known:
-            if not await _serves(bench, plugin, version):
+            if not await _serves(harness, plugin, version):
                 raise Fail(f"{plugin.name} advertises {version}, and does not serve it")
         if known[0] != (newest := next(iter(dra_methods.PREPARE))):
             warnings.append(f"{plugin.name} lists {known[0]} first, so no kubelet uses {newest}")
@@ -87,11 +89,11 @@ async def versions(bench: Bench) -> str:
     return f"serves {some(served)}"
 
 
-async def _serves(bench: Bench, plugin: PluginInfo, version: str) -> bool:
+async def _serves(harness: Harness, plugin: PluginInfo, version: str) -> bool:
     method = dra_methods.PREPARE[version]
     try:
         async with dial(plugin.endpoint) as connection:
-            await bench.node.timeline.call(connection, version, method, method.request(), bench.limits.wait)
+            await harness.node.timeline.call(connection, version, method, method.request(), harness.timeouts.wait)
     except RpcError as error:
         if not is_refusal(error):
             raise
@@ -100,8 +102,8 @@ async def _serves(bench: Bench, plugin: PluginInfo, version: str) -> bool:
     return True
 
 
-def _specs(bench: Bench, driver: str) -> list[Object]:
-    return [found["spec"] for found in bench.node.slices.objects if found["spec"]["driver"] == driver]
+def _specs(harness: Harness, driver: str) -> list[Object]:
+    return [found["spec"] for found in harness.node.slices.objects if found["spec"]["driver"] == driver]
 
 
 @SUITE.add(
@@ -110,17 +112,17 @@ def _specs(bench: Bench, driver: str) -> list[Object]:
     fix="Publish slices for {node_name} under the registered name, and check names and lengths, in bytes, first.",
     passive=True,
 )
-async def slices_published(bench: Bench) -> str:
-    drivers = [plugin.name for plugin in _registered(bench)]
+async def slices_published(harness: Harness) -> str:
+    drivers = [plugin.name for plugin in _registered(harness)]
 
     def devices(driver: str) -> int:
-        return sum(len(spec.get("devices") or ()) for spec in _specs(bench, driver))
+        return sum(len(spec.get("devices") or ()) for spec in _specs(harness, driver))
 
-    await bench.wait(lambda: all(map(devices, drivers)))
-    if without := [driver for driver in drivers if not _specs(bench, driver)]:
-        others = {found["spec"]["driver"] for found in bench.node.slices.objects} - set(drivers)
+    await harness.wait(lambda: all(map(devices, drivers)))
+    if without := [driver for driver in drivers if not _specs(harness, driver)]:
+        others = {found["spec"]["driver"] for found in harness.node.slices.objects} - set(drivers)
         hint = f", but has some of {some(others)}" if others else "; the driver's log may say why"
-        raise Fail(f"after {bench.limits.wait:g} s the node has no slice of {some(without)}{hint}")
+        raise Fail(f"after {harness.timeouts.wait:g} s the node has no slice of {some(without)}{hint}")
     judge(
         warnings=[f"{driver} publishes no devices; is the hardware there?" for driver in drivers if not devices(driver)]
     )
@@ -134,13 +136,13 @@ async def slices_published(bench: Bench) -> str:
     needs=["dra.slices-published"],
     passive=True,
 )
-async def slices_complete(bench: Bench) -> str:
+async def slices_complete(harness: Harness) -> str:
     def specs() -> list[Object]:
-        return [spec for plugin in _registered(bench) for spec in _specs(bench, plugin.name)]
+        return [spec for plugin in _registered(harness) for spec in _specs(harness, plugin.name)]
 
-    if not await bench.wait(specs, bench.limits.start):
+    if not await harness.wait(specs, harness.timeouts.start):
         raise Skip("there is no slice")
-    await bench.wait(lambda: not any(_pool_problems(specs())))
+    await harness.wait(lambda: not any(_pool_problems(specs())))
     judge(failures=_pool_problems(specs()))
     return f"{counted(len(specs()), 'slice')}, in complete pools"
 

@@ -3,18 +3,18 @@
 import time
 from contextlib import suppress
 
-from kubeplug.check.harness import Bench
+from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import (
-    Comeback,
-    come_back,
-    judge_comeback,
+    Recovery,
+    judge_recovery,
     restart_kubelet,
     start_again,
-    start_again_somehow,
+    start_again_or_reset,
     stop_in_order,
+    wait_for_recovery,
 )
 from kubeplug.check.scenario import Fail, Skip, Suite, judge, some
-from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, Claims, for_each_driver, published
+from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, DriverClaims, for_each_driver, published
 from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 
 SUITE = Suite()
@@ -23,25 +23,27 @@ _NEEDS_CDI = [*NEEDS_PREPARE, "dra.cdi-names", "dra.sigkill"]
 _SLICES_IN_DOUBT = "dra.slices-wiped has already waited for them"
 
 
-async def _devices(bench: Bench) -> set[tuple[str, str, str]]:
-    return {device.key for driver in bench.drivers for device in await published(bench, driver)}
+async def _devices(harness: Harness) -> set[tuple[str, str, str]]:
+    return {device.key for driver in harness.drivers for device in await published(harness, driver)}
 
 
-async def _wipe(bench: Bench) -> None:
-    bench.note("deleting the node's ResourceSlices")
-    await bench.node.cluster.delete_all(RESOURCE_SLICES, fields=slices_of(bench.node.node_name))
-    await bench.node.slices.refresh()
+async def _wipe(harness: Harness) -> None:
+    harness.note("deleting the node's ResourceSlices")
+    await harness.node.cluster.delete_all(RESOURCE_SLICES, fields=slices_of(harness.node.node_name))
+    await harness.node.slices.refresh()
 
 
-async def _slices_back(bench: Bench, count: int, since: float) -> float:
+async def _slices_back(harness: Harness, count: int, since: float) -> float:
     """Seconds from `since`."""
-    node, limit, bench.recovery = bench.node, bench.limits.slices, None
-    await bench.wait(lambda: len(node.published) >= count or bench.process.ended, limit)
+    node, limit, harness.recovery = harness.node, harness.timeouts.slices, None
+    await harness.wait(lambda: len(node.published) >= count or harness.process.ended, limit)
     if (found := len(node.published)) < count:
-        when = f"and it {bench.process.fate}" if bench.process.ended else f"{limit:g} s after the slices were deleted"
+        when = (
+            f"and it {harness.process.fate}" if harness.process.ended else f"{limit:g} s after the slices were deleted"
+        )
         raise Fail(f"{found:,} of {count:,} devices are published {when}")
-    bench.recovery = time.monotonic() - since
-    return bench.recovery
+    harness.recovery = time.monotonic() - since
+    return harness.recovery
 
 
 @SUITE.add(
@@ -50,14 +52,14 @@ async def _slices_back(bench: Bench, count: int, since: float) -> float:
     fix="Watch your own slices, and create one that is deleted again at once, even just after writing it.",
     needs=NEEDS_DEVICES,
 )
-async def slices_wiped(bench: Bench) -> str:
-    count = len(await _devices(bench))
-    bench.findings[_SLICES_IN_DOUBT] = True
+async def slices_wiped(harness: Harness) -> str:
+    count = len(await _devices(harness))
+    harness.findings[_SLICES_IN_DOUBT] = True
     for _ in range(2):  # The second wipe meets slices that have only just been written.
         since = time.monotonic()
-        await _wipe(bench)
-        judge_comeback(bench, Comeback(await _slices_back(bench, count, since)))
-    del bench.findings[_SLICES_IN_DOUBT]
+        await _wipe(harness)
+        judge_recovery(harness, Recovery(await _slices_back(harness, count, since)))
+    del harness.findings[_SLICES_IN_DOUBT]
     return "the slices came back, twice"
 
 
@@ -67,20 +69,20 @@ async def slices_wiped(bench: Bench) -> str:
     fix="Keep both sockets open after the first registration, and publish the slices again.",
     needs=["dra.endpoint"],
 )
-async def kubelet_restart(bench: Bench) -> str:
+async def kubelet_restart(harness: Harness) -> str:
     count = 0
-    if _SLICES_IN_DOUBT not in bench.findings and not bench.failed.intersection(NEEDS_DEVICES):
+    if _SLICES_IN_DOUBT not in harness.findings and not harness.failed.intersection(NEEDS_DEVICES):
         with suppress(Skip):
-            count = len(await _devices(bench))
-    comeback = await come_back(bench, since := await restart_kubelet(bench))
+            count = len(await _devices(harness))
+    recovery = await wait_for_recovery(harness, since := await restart_kubelet(harness))
     if not count:
-        bench.spoiled = True
-        judge_comeback(bench, comeback)
+        harness.needs_reset = True
+        judge_recovery(harness, recovery)
         raise Skip("it registered again, but its slices were missing or slow before, and were not waited for")
-    await bench.node.slices.refresh()
-    if len(bench.node.published) < count:
-        comeback = Comeback(await _slices_back(bench, count, since), comeback.exited)
-    judge_comeback(bench, comeback)
+    await harness.node.slices.refresh()
+    if len(harness.node.published) < count:
+        recovery = Recovery(await _slices_back(harness, count, since), recovery.exited)
+    judge_recovery(harness, recovery)
     return "registered again, and the slices came back"
 
 
@@ -90,11 +92,11 @@ async def kubelet_restart(bench: Bench) -> str:
     fix="Delete stale sockets before listening, and write checkpoints atomically.",
     needs=["dra.endpoint"],
 )
-async def sigkill(bench: Bench) -> str:
-    await bench.kill()
-    comeback = await start_again(bench)
-    judge(failures=await bench.unreachable_drivers())
-    return judge_comeback(bench, comeback)
+async def sigkill(harness: Harness) -> str:
+    await harness.kill()
+    recovery = await start_again(harness)
+    judge(failures=await harness.unreachable_drivers())
+    return judge_recovery(harness, recovery)
 
 
 @SUITE.add(
@@ -104,13 +106,13 @@ async def sigkill(bench: Bench) -> str:
     needs=_NEEDS_CDI,
 )
 @for_each_driver
-async def cdi_after_restart(bench: Bench, claims: Claims) -> str:
+async def cdi_after_restart(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(claim := await claims.allocated())
-    await bench.terminate(bench.process)
-    await start_again(bench)
-    await bench.wait(lambda: not bench.unresolved(ids), bench.limits.slow)
-    judge(failures=bench.unresolved(ids))
-    judge(failures=bench.unresolved((await claims.prepare(claim, " after the restart")).cdi_ids))
+    await harness.terminate(harness.process)
+    await start_again(harness)
+    await harness.wait(lambda: not harness.unresolved(ids), harness.timeouts.slow)
+    judge(failures=harness.unresolved(ids))
+    judge(failures=harness.unresolved((await claims.prepare(claim, " after the restart")).cdi_ids))
     await claims.unprepare(claim, " after the restart")
     return "the names still resolve, and the claim can be unprepared"
 
@@ -122,15 +124,15 @@ async def cdi_after_restart(bench: Bench, claims: Claims) -> str:
     needs=_NEEDS_CDI,
 )
 @for_each_driver
-async def cdi_after_erase(bench: Bench, claims: Claims) -> str:
+async def cdi_after_erase(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(claim := await claims.allocated())
-    await bench.kill()
-    await bench.node.reboot()
-    await start_again(bench)
+    await harness.kill()
+    await harness.node.reboot()
+    await start_again(harness)
     # Up to 1.36 the kubelet adds the new answer to the one that it has stored.
     again = await claims.prepare(claim, " after the reboot")
-    hint = "" if bench.settings.standard_paths else " (only --standard-paths also changes the boot ID)"
-    judge(failures=[problem + hint for problem in bench.unresolved([*ids, *again.cdi_ids])])
+    hint = "" if harness.settings.standard_paths else " (only --standard-paths also changes the boot ID)"
+    judge(failures=[problem + hint for problem in harness.unresolved([*ids, *again.cdi_ids])])
     return "the names resolve after the next prepare"
 
 
@@ -140,13 +142,13 @@ async def cdi_after_erase(bench: Bench, claims: Claims) -> str:
     fix="Make names from the node and the hardware, never from chance, the time or the order of discovery.",
     needs=NEEDS_DEVICES,
 )
-async def stable_names(bench: Bench) -> str:
-    before = await _devices(bench)
-    await bench.kill()
-    await _wipe(bench)
-    await start_again_somehow(bench)
-    await bench.wait(lambda: len(bench.node.published) >= len(before), bench.limits.slices)
-    gone = before - {device.key for device in bench.node.published}
+async def stable_names(harness: Harness) -> str:
+    before = await _devices(harness)
+    await harness.kill()
+    await _wipe(harness)
+    await start_again_or_reset(harness)
+    await harness.wait(lambda: len(harness.node.published) >= len(before), harness.timeouts.slices)
+    gone = before - {device.key for device in harness.node.published}
     judge(failures=[f"{some(f'{pool}/{name}' for _, pool, name in sorted(gone))} did not return"] if gone else [])
     return "the same names from a new process"
 
@@ -156,5 +158,5 @@ async def stable_names(bench: Bench) -> str:
     why="A driver that ignores SIGTERM holds up every update, and the kubelet keeps dialling a dead socket.",
     fix="On SIGTERM, delete the registration socket, stop without waiting for the health stream, and exit with 0.",
 )
-async def sigterm(bench: Bench) -> str:
-    return await stop_in_order(bench, list(bench.node.kubelet.plugins.actual))
+async def sigterm(harness: Harness) -> str:
+    return await stop_in_order(harness, list(harness.node.kubelet.plugins.actual))

@@ -81,7 +81,7 @@ def check(
     from kubeplug.check.catalog import SCENARIOS, Selection
     from kubeplug.check.reports import Report, as_json, as_junit
     from kubeplug.check.runner import run_check
-    from kubeplug.check.settings import Limits, Settings
+    from kubeplug.check.settings import CheckSettings, Timeouts
     from kubeplug.cli.check import view
     from kubeplug.daemon.signals import run_until_signalled
     from kubeplug.node.releases import NEWEST, find_release
@@ -96,9 +96,9 @@ def check(
         return
     if not command:
         raise click.UsageError("give the plugin's command, as in: kubeplug check -- ./my-plugin --dir {plugin_dir}")
-    settings = Settings(
+    settings = CheckSettings(
         command=command,
-        limits=Limits.of(timeout),
+        timeouts=Timeouts.of(timeout),
         kubelet_version=find_release(kubelet_version or NEWEST).version,
         standard_paths=standard_paths,
         kubeconfig=kubeconfig,

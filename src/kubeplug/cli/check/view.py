@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from kubeplug.check.catalog import Selection
-from kubeplug.check.reports import Report, evidence, explanation, tally
+from kubeplug.check.reports import Report, count_results, evidence, explanation
 from kubeplug.check.runner import Progress
-from kubeplug.check.scenario import Outcome, Result, Scenario, duration, some
+from kubeplug.check.scenario import Result, Scenario, ScenarioOutcome, duration, some
 from kubeplug.check.scenarios.start import START
 from kubeplug.terminal.tables import make_console, plain, table
 
@@ -35,7 +35,7 @@ def showing_progress(report: Report) -> Iterator[Progress]:
         yield lambda doing: console.print(line(doing))
         return
     with console.status("") as status:
-        yield lambda doing: status.update(line(doing) + "  " + (_tally(report) if report.outcomes else ""))
+        yield lambda doing: status.update(line(doing) + "  " + (_summary(report) if report.outcomes else ""))
 
 
 def print_report(report: Report, selection: Selection) -> None:
@@ -46,9 +46,9 @@ def print_report(report: Report, selection: Selection) -> None:
         console.print(plain(f"Checked {' and '.join(served)}, as kubelet {report.kubelet_version}", "bold"), end="\n\n")
     for outcome in report.outcomes:
         if outcome.result is Result.FAIL and not outcome.accepted:
-            _print_story(console, outcome, explanation(outcome) + evidence(outcome))
+            _print_details(console, outcome, explanation(outcome) + evidence(outcome))
         elif outcome.result is Result.WARN and not outcome.accepted:
-            _print_story(console, outcome, explanation(outcome))
+            _print_details(console, outcome, explanation(outcome))
     if rows := [_row(outcome) for outcome in report.outcomes if outcome.detail != f"{START.id} failed"]:
         grid = table(["SCENARIO", "RESULT", "RECOVERY", "DETAIL"], rows)
         for column in grid.columns[:3]:
@@ -58,10 +58,10 @@ def print_report(report: Report, selection: Selection) -> None:
     if stale := [one.id for one in report.outcomes if one.result is Result.PASS and one.id in selection.accepted]:
         console.print(plain(f"These pass, and need no --accept: {', '.join(stale)}"))
     ending = f" in {report.seconds:.1f} s" if report.complete else f"; interrupted after {report.seconds:.1f} s"
-    console.print(_tally(report) + ending)
+    console.print(_summary(report) + ending)
 
 
-def _print_story(console: Console, outcome: Outcome, lines: Sequence[str]) -> None:
+def _print_details(console: Console, outcome: ScenarioOutcome, lines: Sequence[str]) -> None:
     console.print(
         plain(f"{outcome.result.upper()} {outcome.id}", _STYLES[outcome.result]) + plain(f": {outcome.detail}")
     )
@@ -70,12 +70,14 @@ def _print_story(console: Console, outcome: Outcome, lines: Sequence[str]) -> No
     console.print()
 
 
-def _row(outcome: Outcome) -> list[object]:
+def _row(outcome: ScenarioOutcome) -> list[object]:
     result = plain(outcome.result + (" (accepted)" if outcome.accepted else ""), _STYLES[outcome.result])
     return [outcome.id, result, "" if outcome.recovery is None else duration(outcome.recovery), outcome.detail]
 
 
-def _tally(report: Report) -> Text:
-    parts = [plain(f"{count} {result}", _STYLES[Result(result)]) for result, count in tally(report).items() if count]
+def _summary(report: Report) -> Text:
+    parts = [
+        plain(f"{count} {result}", _STYLES[Result(result)]) for result, count in count_results(report).items() if count
+    ]
     accepted = sum(outcome.accepted for outcome in report.outcomes)
     return Text(", ").join(parts or [plain("no results")]) + (f" ({accepted} accepted)" if accepted else "")

@@ -17,7 +17,7 @@ from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, print_devices, table
 
-_PATIENCE = 10.0
+_RECOVERY_TIMEOUT = 10.0
 _REAL_ADMISSION_DELAY = 0.9
 _HOST_CDI = "etc/cdi", "run/cdi"
 _LONGEST_ROOT = 50  # Leaves room for the sockets' names.
@@ -86,9 +86,11 @@ class _Tour:
             "The node reboots; " + self._by_api(late, "CDI specs are erased, so claims are prepared again", "; ")
         )
         await self._node.stop_kubelet()
-        await self._node.reboot(_REAL_ADMISSION_DELAY, self._node.timers.prepare + _PATIENCE)
+        await self._node.reboot(_REAL_ADMISSION_DELAY, self._node.timers.prepare + _RECOVERY_TIMEOUT)
         if Api.DRA in self._apis and await self._recovery(healthy) is not None:
-            await self._node.wait_for_pods(self._node.timers.prepare + _PATIENCE)  # They wait for a late driver.
+            await self._node.wait_for_pods(
+                self._node.timers.prepare + _RECOVERY_TIMEOUT
+            )  # They wait for a late driver.
         rebooted = self._pods_are_back(running, "running again")
         released = await self._released(pods) if Api.DRA in self._apis else True
         return len(running) == len(pods) and restarted and rebooted and released
@@ -104,7 +106,7 @@ class _Tour:
         gone = 0
         for pod in pods:
             try:
-                await self._node.delete(pod, self._node.timers.prepare + _PATIENCE)
+                await self._node.delete(pod, self._node.timers.prepare + _RECOVERY_TIMEOUT)
                 gone += 1
             except PodError as error:
                 self.verdict(False, str(error))
@@ -112,16 +114,18 @@ class _Tour:
 
     async def _start_pod(self, resource: str) -> Pod:
         try:
-            return await self._node.admit({resource: 1}, timeout=self._node.timers.prepare + _PATIENCE)
+            return await self._node.admit({resource: 1}, timeout=self._node.timers.prepare + _RECOVERY_TIMEOUT)
         except PodError as error:
             return error.pod
 
     async def _recovery(self, healthy: Mapping[str, int]) -> float | None:
         """Seconds from the kubelet's start until everything is allocatable."""
         with suppress(WaitTimeout):
-            await self._node.wait_for(lambda: self._is_back(healthy), _PATIENCE)
+            await self._node.wait_for(lambda: self._is_back(healthy), _RECOVERY_TIMEOUT)
             return time.monotonic() - self._node.kubelet_started_at
-        self.verdict(False, f"After {_PATIENCE:g} s, allocatable is {self._node.allocatable}, not {dict(healthy)}.")
+        self.verdict(
+            False, f"After {_RECOVERY_TIMEOUT:g} s, allocatable is {self._node.allocatable}, not {dict(healthy)}."
+        )
         return None
 
     def _is_back(self, healthy: Mapping[str, int]) -> bool:

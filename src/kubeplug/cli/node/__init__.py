@@ -129,10 +129,10 @@ def node(
 @output_option
 def status(root: Path | None, output: str) -> None:
     """Show capacity, plugins and pods."""
-    from kubeplug.cli.node.control import Status, ask
+    from kubeplug.cli.node.control import GetStatus, ask
     from kubeplug.cli.node.view import print_status
 
-    _print(ask(_chosen_root(root), Status()), output, print_status)
+    _print(ask(_chosen_root(root), GetStatus()), output, print_status)
 
 
 @node.command()

@@ -18,31 +18,31 @@ from kubeplug.system.tasks import background
 from kubeplug.wire.rpc import check_socket_path
 
 _LONGEST_REQUEST = 4 * 1024 * 1024
-_PATIENCE = 10.0
+_REPLY_TIMEOUT = 10.0
 
 
-class _Request(msgspec.Struct, tag=True, kw_only=True):
-    timeout: float = _PATIENCE
+class _Command(msgspec.Struct, tag=True, kw_only=True):
+    timeout: float = _REPLY_TIMEOUT
 
 
-class Status(_Request):
+class GetStatus(_Command, tag="Status"):
     pass
 
 
-class Admit(_Request):
+class Admit(_Command):
     pod: PodSpec
 
 
-class Delete(_Request):
+class Delete(_Command):
     pod: str
     force: bool = False
 
 
-class Restart(_Request):
+class Restart(_Command):
     pass
 
 
-class Reboot(_Request):
+class Reboot(_Command):
     pass
 
 
@@ -52,15 +52,15 @@ class _Answer(msgspec.Struct):
     bad_input: bool = False
 
 
-Request = Status | Admit | Delete | Restart | Reboot
+Command = GetStatus | Admit | Delete | Restart | Reboot
 
 
-def ask(root: Path, request: Request) -> dict[str, Any]:
+def ask(root: Path, request: Command) -> dict[str, Any]:
     path = Layout(root.absolute()).control_socket
     check_socket_path(path)
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
-            connection.settimeout(request.timeout + _PATIENCE)
+            connection.settimeout(request.timeout + _REPLY_TIMEOUT)
             connection.connect(str(path))
             connection.sendall(msgspec.json.encode(request) + b"\n")
             answer = msgspec.json.decode(replies.readline(), type=_Answer)
@@ -90,7 +90,7 @@ async def serve_control(node: Node) -> AsyncIterator[None]:
             async with background() as spawn:
 
                 def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                    spawn(_converse(node, reader, writer))
+                    spawn(_serve_connection(node, reader, writer))
 
                 server = await asyncio.start_unix_server(greet, sock=listener, limit=_LONGEST_REQUEST)
                 try:
@@ -101,7 +101,7 @@ async def serve_control(node: Node) -> AsyncIterator[None]:
             path.unlink(missing_ok=True)
 
 
-async def _converse(node: Node, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _serve_connection(node: Node, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(OSError):
         try:
             writer.write(msgspec.json.encode(await _answer(node, reader)) + b"\n")
@@ -114,7 +114,7 @@ async def _converse(node: Node, reader: asyncio.StreamReader, writer: asyncio.St
 
 async def _answer(node: Node, reader: asyncio.StreamReader) -> _Answer:
     try:
-        request = msgspec.json.decode(await reader.readline(), type=Request)
+        request = msgspec.json.decode(await reader.readline(), type=Command)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         return _Answer(error=f"the node cannot read the request ({error}); is it the same version of kubeplug?")
     try:
@@ -123,7 +123,7 @@ async def _answer(node: Node, reader: asyncio.StreamReader) -> _Answer:
         return _Answer(error=str(error), bad_input=isinstance(error, ConfigError))
 
 
-async def _perform(node: Node, request: Request) -> dict[str, Any]:
+async def _perform(node: Node, request: Command) -> dict[str, Any]:
     before = _stocked(node)
     match request:
         case Admit():

@@ -11,7 +11,7 @@ from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
 
 def status_report(node: Node) -> dict[str, Any]:
-    ledger, allocated = node.kubelet.devices.ledger, node.allocated
+    state, allocated = node.kubelet.devices.state, node.allocated
     return {
         "kubeletVersion": node.kubelet_version,
         "kubeletRunning": node.kubelet_running,
@@ -19,7 +19,7 @@ def status_report(node: Node) -> dict[str, Any]:
         "capacity": node.capacity,
         "allocatable": node.allocatable,
         "free": {
-            name: node.slices.free(name, allocated) if node.is_dra(name) else ledger.free_count(name)
+            name: node.slices.free(name, allocated) if node.is_dra(name) else state.free_count(name)
             for name in node.capacity
         },
         "plugins": _plugins(node),

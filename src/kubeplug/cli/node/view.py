@@ -21,7 +21,7 @@ from kubeplug.node.timeline import excerpt
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, table
 
-Report = dict[str, Any]
+Json = dict[str, Any]
 
 _NO_CONTAINERS = "No containers run here: a pod shows what each of its containers would get."
 _STYLES = {
@@ -35,7 +35,7 @@ _FRAME = 0.1
 _NAMED_UNHEALTHY = 4
 
 
-def print_status(status: Report) -> None:
+def print_status(status: Json) -> None:
     console = make_console()
     if not status["kubeletRunning"]:
         console.print(plain("The kubelet is stopped, and this is what it last knew. `restart` starts it.", "red"))
@@ -46,12 +46,12 @@ def print_status(status: Report) -> None:
         console.print("", _pods(status["pods"]), plain(_NO_CONTAINERS, "dim"))
 
 
-def print_pod(pod: Report) -> None:
+def print_pod(pod: Json) -> None:
     if pod["phase"] == "Running":
         make_console().print(_pods([pod]), plain(_NO_CONTAINERS, "dim"))
 
 
-def _resources(status: Report) -> Table:
+def _resources(status: Json) -> Table:
     rows = []
     for name, capacity in status["capacity"].items():
         healthy = status["allocatable"][name]
@@ -60,17 +60,17 @@ def _resources(status: Report) -> Table:
     return table(["RESOURCE", "CAPACITY", "ALLOCATABLE", "FREE"], rows)
 
 
-def _plugins(plugins: Sequence[Report]) -> Table:
-    def detail(plugin: Report) -> Text:
-        if not (sick := plugin["unhealthy"]):
+def _plugins(plugins: Sequence[Json]) -> Table:
+    def detail(plugin: Json) -> Text:
+        if not (unhealthy := plugin["unhealthy"]):
             return plain(plugin["message"] or ", ".join(plugin.get("services", ())) or Path(plugin["endpoint"]).name)
-        more = f" and {len(sick) - _NAMED_UNHEALTHY:,} more" if len(sick) > _NAMED_UNHEALTHY else ""
-        return health_text("Unhealthy", excerpt(", ".join(sick[:_NAMED_UNHEALTHY])) + more)
+        more = f" and {len(unhealthy) - _NAMED_UNHEALTHY:,} more" if len(unhealthy) > _NAMED_UNHEALTHY else ""
+        return health_text("Unhealthy", excerpt(", ".join(unhealthy[:_NAMED_UNHEALTHY])) + more)
 
     return table(["PLUGIN", "STATE", "DETAIL"], [(one["name"], _state(one["state"]), detail(one)) for one in plugins])
 
 
-def _pods(pods: Sequence[Report], most: int | None = None) -> Table:
+def _pods(pods: Sequence[Json], most: int | None = None) -> Table:
     """`most` limits the lines of a cell, so that drawing a huge pod does not hold up the node."""
     rows: list[Sequence[object]] = []
     for pod in pods:
@@ -90,7 +90,7 @@ def _pods(pods: Sequence[Report], most: int | None = None) -> Table:
     return table(["POD", "PHASE", "CONTAINER", "DEVICES", "WOULD GET"], rows)
 
 
-def _edits(container: Report) -> Edits:
+def _edits(container: Json) -> Edits:
     return Edits(
         nodes=[DeviceNode(each["hostPath"], each["containerPath"], each["permissions"]) for each in container["nodes"]],
         mounts=[Mount(each["hostPath"], each["containerPath"], each["readOnly"]) for each in container["mounts"]],

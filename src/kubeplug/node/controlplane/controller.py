@@ -18,14 +18,14 @@ from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, background, first_of
 
-_TIME_TO_TIDY = 3.0
+_CLEAN_UP_TIMEOUT = 3.0
 
 
 class ControlPlane:
     def __init__(self, context: Context, spawn: Spawn, pods: dict[str, PodRecord]) -> None:
         self._context, self._cluster, self._spawn, self._pods = context, context.cluster, spawn, pods
         self.scheduler = Scheduler(context.cluster, context.node_name)
-        self._made: dict[tuple[str, str], bool] = {}
+        self._own_claims: dict[tuple[str, str], bool] = {}
         """The claims that we created, and whether each came with a pod."""
         self._pod_objects: dict[str, Object | None] = {}
         """By the pod's key. None if the server refused it."""
@@ -37,29 +37,29 @@ class ControlPlane:
     ) -> Claim:
         metadata = generated_claim_metadata(pod, name) if pod else {}
         claim = await self.scheduler.create_claim(name, requests, namespace=namespace, metadata=metadata)
-        self._made[namespace, name] = False
+        self._own_claims[namespace, name] = False
         self._context.timeline.touch()
         return Claim(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
 
     async def delete_claim(self, name: str, namespace: str = DEFAULT_NAMESPACE) -> None:
         await self.scheduler.delete_claim(name, namespace=namespace)
-        self._made.pop((namespace, name), None)
+        self._own_claims.pop((namespace, name), None)
         self._freed.set(self._freed.value + 1)
 
-    def tend(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
+    def add_pod(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
         """Creates the Pod `body` and reserves its claims. Undoes both once the kubelet has finished with the pod."""
-        self._spawn(self._tend(pod, body, on_scheduled))
+        self._spawn(self._run_pod(pod, body, on_scheduled))
 
-    async def _tend(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
+    async def _run_pod(self, pod: PodRecord, body: Object, on_scheduled: Callable[[PodRecord], None]) -> None:
         while not pod.scheduled and not pod.finished.is_set():
-            seen = self._news()
+            seen = self._scheduling_inputs()
             try:
                 async with self._one_pod_at_a_time:
                     await self._create_pod(pod, body)
                     results = await self._reserve(pod.spec)
             except KubeplugError as error:
                 self._report(pod, Rejection(str(error), "Unschedulable"))
-                await first_of(self._wait_for_news(seen), pod.finished.wait())
+                await first_of(self._wait_for_change(seen), pod.finished.wait())
             else:
                 pod.scheduled, pod.problem = True, None
                 pod.allocated = [
@@ -88,15 +88,15 @@ class ControlPlane:
             self._context.timeline.warn(f"pod/{pod.spec.key}", f"{problem.reason}: {problem}")
         self._context.timeline.touch()
 
-    def _news(self) -> object:
-        return self._freed.value, self._context.slices.objects, len(self._made)
+    def _scheduling_inputs(self) -> object:
+        return self._freed.value, self._context.slices.objects, len(self._own_claims)
 
-    async def _wait_for_news(self, seen: object) -> bool:
+    async def _wait_for_change(self, seen: object) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._context.timers.pod_retry):
                 await first_of(
-                    self._context.timeline.changes.until(lambda _: self._news() != seen),
-                    self._freed.until(lambda _: self._news() != seen),
+                    self._context.timeline.changes.until(lambda _: self._scheduling_inputs() != seen),
+                    self._freed.until(lambda _: self._scheduling_inputs() != seen),
                 )
         return True
 
@@ -116,10 +116,10 @@ class ControlPlane:
         results = []
         try:
             for claim in pod.claims:
-                if claim.spec and (pod.namespace, claim.claim_name) not in self._made:
+                if claim.spec and (pod.namespace, claim.claim_name) not in self._own_claims:
                     requests = self._requests(claim.spec)
                     await self.create_claim(claim.claim_name, requests, pod.namespace, self._pod_objects[pod.key])
-                    self._made[pod.namespace, claim.claim_name] = True
+                    self._own_claims[pod.namespace, claim.claim_name] = True
                 results += results_of(
                     await self.scheduler.reserve(claim.claim_name, pod.name, pod.uid, namespace=pod.namespace)
                 )
@@ -139,7 +139,7 @@ class ControlPlane:
             wanted = {(other.namespace, claim.claim_name) for other in others for claim in other.claims}
             for claim in pod.claims:
                 await self._unreserve(pod, claim)
-                if self._made.get(key := (pod.namespace, claim.claim_name)) and key not in wanted:
+                if self._own_claims.get(key := (pod.namespace, claim.claim_name)) and key not in wanted:
                     await self.delete_claim(claim.claim_name, pod.namespace)
 
     async def _unreserve(self, pod: PodSpec, claim: PodClaim) -> None:
@@ -172,13 +172,13 @@ class ControlPlane:
             requests.append(replace(request, parameters=meant[-1]) if meant else request)
         return requests
 
-    async def tidy(self, node: Object | None) -> None:
+    async def delete_own_objects(self, node: Object | None) -> None:
         """An API server may outlive us, and the next node on it needs the devices."""
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_TIME_TO_TIDY):
+            async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
                 for stored in filter(None, self._pod_objects.values()):
                     await delete_pod(self._cluster, stored)
-                for namespace, name in list(self._made):
+                for namespace, name in list(self._own_claims):
                     await self.delete_claim(name, namespace)
                 if node:
                     await self._cluster.delete(NODES, self._context.node_name)
@@ -193,7 +193,7 @@ async def run_control_plane(context: Context, pods: dict[str, PodRecord]) -> Asy
             yield (plane := ControlPlane(context, spawn, pods))
     finally:
         if plane:
-            await plane.tidy(created)
+            await plane.delete_own_objects(created)
 
 
 async def _register_node(context: Context) -> Object | None:

@@ -26,12 +26,12 @@ HOW_TO_GET = (
     "'setup-envtest use -p path' downloads both and prints that directory"
 )
 CONTEXT = "kubeplug-private"
-_PATIENCE = 90.0
+_START_TIMEOUT = 90.0
 _POLL = 0.1
 _PORT_ATTEMPTS = 3
 
 # Has the kernel kill the program when its parent dies, even of SIGKILL. A preexec_fn would be unsafe with threads.
-_TETHER = """
+_DIE_WITH_PARENT = """
 import ctypes, os, signal, sys
 PR_SET_PDEATHSIG = 1
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -94,14 +94,14 @@ class _Running:
 
     async def fail_at_exit(self) -> None:
         status = await self.process.wait()
-        last_words = " ".join(self.log.read_text(errors="replace").strip().splitlines()[-2:])
-        raise KubeplugError(f"{self.program} ended with status {status}: {excerpt(last_words)}")
+        last_lines = " ".join(self.log.read_text(errors="replace").strip().splitlines()[-2:])
+        raise KubeplugError(f"{self.program} ended with status {status}: {excerpt(last_lines)}")
 
 
 @asynccontextmanager
 async def _run(program: Path, flags: Sequence[str], directory: Path) -> AsyncIterator[_Running]:
     log = directory / f"{program.name}.log"
-    command = [sys.executable, "-ISc", _TETHER, str(os.getpid()), str(program), *flags]
+    command = [sys.executable, "-ISc", _DIE_WITH_PARENT, str(os.getpid()), str(program), *flags]
     with log.open("wb") as output:
         # No ETCD_* or proxy variable may steer it, and Ctrl-C is ours to handle.
         process = await asyncio.create_subprocess_exec(
@@ -124,7 +124,7 @@ async def _run(program: Path, flags: Sequence[str], directory: Path) -> AsyncIte
 async def _version(api_server: Path, directory: Path) -> str:
     async with _run(api_server, ["--version"], directory) as running:
         with suppress(TimeoutError):
-            await asyncio.wait_for(running.process.wait(), _PATIENCE)
+            await asyncio.wait_for(running.process.wait(), _START_TIMEOUT)
     if found := re.search(r"Kubernetes (v\d+\.\d+)", printed := running.log.read_text(errors="replace").strip()):
         return found[1]
     last_line = excerpt(printed.rpartition("\n")[2])
@@ -135,7 +135,7 @@ async def _ready(kubeconfig: Path) -> None:
     from kubeplug.cluster.http import connect
 
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + _PATIENCE
+    deadline = loop.time() + _START_TIMEOUT
     while True:
         try:
             async with connect(kubeconfig) as cluster:  # Anew each time: the server has yet to write its certificate.
@@ -144,7 +144,9 @@ async def _ready(kubeconfig: Path) -> None:
                 return
         except KubeplugError as error:
             if loop.time() > deadline:
-                raise KubeplugError(f"the private API server is not ready after {_PATIENCE:g} s: {error}") from error
+                raise KubeplugError(
+                    f"the private API server is not ready after {_START_TIMEOUT:g} s: {error}"
+                ) from error
         await asyncio.sleep(_POLL)
 
 

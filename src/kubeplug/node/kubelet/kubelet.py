@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
-from kubeplug.node.kubelet.dramanager.claims import Claims
-from kubeplug.node.kubelet.dramanager.drivers import Drivers
+from kubeplug.node.kubelet.dramanager.claims import ClaimManager
+from kubeplug.node.kubelet.dramanager.drivers import DraPluginManager
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.pluginmanager import PluginManager
 from kubeplug.node.kubelet.podresources import PodResources
@@ -23,8 +23,8 @@ from kubeplug.wire.server import serve
 @dataclass(frozen=True)
 class Kubelet:
     devices: DeviceManager
-    drivers: Drivers
-    claims: Claims
+    drivers: DraPluginManager
+    claims: ClaimManager
     plugins: PluginManager
     workers: PodWorkers
 
@@ -42,16 +42,16 @@ async def run_kubelet(
     async with AsyncExitStack() as after_tasks, background() as spawn:
         devices = DeviceManager(context, spawn, registrations)
         after_tasks.callback(devices.close)
-        drivers = Drivers(context, spawn, dra_registrations)
+        drivers = DraPluginManager(context, spawn, dra_registrations)
         after_tasks.callback(drivers.close)
-        claims = Claims(context, drivers)
+        claims = ClaimManager(context, drivers)
         plugins = PluginManager(context, spawn, {"DevicePlugin": devices, PLUGIN_TYPE: drivers})
         workers = PodWorkers(context, spawn, devices, claims, pods)
-        drivers.on_registration = workers.prompt
+        drivers.on_registration = workers.retry_now
         layout.wipe(regular_files=context.release.wipes_regular_files)
         # The sockets close before the streams do, so no plugin registers again with a kubelet that is ending.
         async with (
-            serve(layout.pod_resources_socket, PodResources(context, devices.ledger, claims, pods).routes()),
+            serve(layout.pod_resources_socket, PodResources(context, devices.state, claims, pods).routes()),
             serve(layout.kubelet_socket, devices.routes(), keep_file=True),
         ):
             context.timeline.note("kubelet", f"started, behaving as {context.release.version}")

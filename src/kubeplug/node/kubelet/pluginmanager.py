@@ -71,18 +71,18 @@ class PluginManager:
         self.desired = desired
         self.problems = {path: problem for path, problem in self.problems.items() if path in desired}
         for path in sorted((desired.keys() | self.actual.keys()) - self.busy):
-            if not self._in_step(path):
+            if not self._is_reconciled(path):
                 self.busy.add(path)
-                self._spawn(self._tend(path))
+                self._spawn(self._reconcile_path(path))
         self._timeline.touch()
 
-    def _in_step(self, path: Path) -> bool:
+    def _is_reconciled(self, path: Path) -> bool:
         return self.desired.get(path) == (self.actual[path].token if path in self.actual else None)
 
-    async def _tend(self, path: Path) -> None:
+    async def _reconcile_path(self, path: Path) -> None:
         """The only task for this path, so its operations never overlap."""
         timers = self._context.timers
-        while not self._in_step(path):
+        while not self._is_reconciled(path):
             if path in self.actual:
                 self._unregister(path)
                 continue

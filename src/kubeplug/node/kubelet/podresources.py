@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import NO_NUMA_NODE
-from kubeplug.node.kubelet.devicemanager.state import Ledger
+from kubeplug.node.kubelet.devicemanager.state import DeviceState
 from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState
-from kubeplug.node.kubelet.dramanager.claims import Claims
+from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.pods import Role, pod_key
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.wire import methods
@@ -20,8 +20,10 @@ _BURST = 10.0
 
 
 class PodResources:
-    def __init__(self, context: Context, ledger: Ledger, claims: Claims, pods: Mapping[str, PodRecord]) -> None:
-        self._context, self._ledger, self._claims, self._pods = context, ledger, claims, pods
+    def __init__(
+        self, context: Context, state: DeviceState, claims: ClaimManager, pods: Mapping[str, PodRecord]
+    ) -> None:
+        self._context, self._devices, self._claims, self._pods = context, state, claims, pods
         self._tokens, self._counted_at = _BURST, time.monotonic()
 
     def routes(self) -> list[Route]:
@@ -50,8 +52,8 @@ class PodResources:
         return pb.AllocatableResponse(
             devices=[
                 device
-                for resource, stock in self._ledger.stocks.items()
-                for device in _devices(resource, stock.by_numa_node(stock.healthy))
+                for resource, devices in self._devices.resources.items()
+                for device in _devices(resource, devices.by_numa_node(devices.healthy))
             ]
         )
 
@@ -61,7 +63,7 @@ class PodResources:
                 name=container.name,
                 devices=[
                     device
-                    for resource, allocation in self._ledger.held(pod.spec.uid, container.name).items()
+                    for resource, allocation in self._devices.held(pod.spec.uid, container.name).items()
                     for device in _devices(resource, allocation.by_numa_node)
                 ],
                 dynamic_resources=map(_claim, self._claims.used_by(pod.spec, container) or ())

@@ -8,7 +8,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.allocator import Allocator
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
-from kubeplug.node.kubelet.dramanager.claims import Claims
+from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.pods import Rejection, Role
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.node.runtime.containers import ContainerRecord, PodRecord
@@ -18,14 +18,19 @@ from kubeplug.system.tasks import Spawn, stop
 
 class PodWorkers:
     def __init__(
-        self, context: Context, spawn: Spawn, devices: DeviceManager, claims: Claims, pods: Mapping[str, PodRecord]
+        self,
+        context: Context,
+        spawn: Spawn,
+        devices: DeviceManager,
+        claims: ClaimManager,
+        pods: Mapping[str, PodRecord],
     ) -> None:
         self._context, self._spawn, self._claims, self._pods = context, spawn, claims, pods
-        self._ledger, self._allocator = devices.ledger, Allocator(context, devices)
+        self._devices, self._allocator = devices.state, Allocator(context, devices)
         self._tasks: dict[PodRecord, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
         self._resumed = False
-        self._prompts = Latest(0)
+        self._retry_requests = Latest(0)
         self._waiting_for_drivers: set[PodRecord] = set()
 
     def resume(self, delay: float) -> None:
@@ -49,7 +54,7 @@ class PodWorkers:
 
     def _resume_now(self) -> None:
         self._resumed = True
-        self._ledger.release_all_but(pod.spec.uid for pod in self._active())
+        self._devices.release_all_but(pod.spec.uid for pod in self._active())
         for pod in self._active():
             self.add(pod)
         for pod in self._pods.values():
@@ -57,11 +62,11 @@ class PodWorkers:
                 self.terminate(pod)
         self._spawn(self._clean_up())
 
-    def prompt(self) -> None:
+    def retry_now(self) -> None:
         """Tries at once whatever waits for a DRA driver, and unprepares the claims of pods that are gone."""
         for pod in self._waiting_for_drivers:
             pod.syncing = True
-        self._prompts.set(self._prompts.value + 1)
+        self._retry_requests.set(self._retry_requests.value + 1)
 
     def add(self, pod: PodRecord) -> None:
         if self._resumed:
@@ -74,7 +79,7 @@ class PodWorkers:
     async def remove(self, pod: PodRecord) -> None:
         if pod in self._tasks:
             await stop(self._tasks.pop(pod))
-        self._ledger.release(pod.spec.uid)
+        self._devices.release(pod.spec.uid)
 
     def terminate(self, pod: PodRecord) -> None:
         """For a pod with claims, which cannot end until they are unprepared."""
@@ -86,35 +91,35 @@ class PodWorkers:
     async def _unprepare(self, pod: PodRecord, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await stop(earlier)
-        self._ledger.release(pod.spec.uid)
+        self._devices.release(pod.spec.uid)
         while True:
-            prompts = self._prompts.value
+            requests_seen = self._retry_requests.value
             try:
                 await self._claims.unprepare(pod.spec.uid)
                 break
             except Rejection as rejection:
                 pod.problem = rejection
                 self._report(pod, f"cannot end: {rejection}")
-                await self._pause(pod, prompts, self._context.timers.pod_retry)
+                await self._pause(pod, requests_seen, self._context.timers.pod_retry)
         self._tasks.pop(pod, None)
         pod.finished.set()
 
     async def _clean_up(self) -> NoReturn:
         """Unprepares the claims of pods that have failed or were deleted by force."""
         while True:
-            prompts = self._prompts.value
+            requests_seen = self._retry_requests.value
             present = {pod.spec.uid for pod in self._pods.values() if pod.terminating or not pod.failed}
             for uid in sorted(self._claims.pods_other_than(present)):
                 try:
                     await self._claims.unprepare(uid)
                 except Rejection as rejection:
                     self._context.timeline.warn("kubelet", f"cannot clean up after the pod {uid}: {rejection}")
-            await self._prompts.changed_from(prompts, self._context.timers.claim_clean_up)
+            await self._retry_requests.changed_from(requests_seen, self._context.timers.claim_clean_up)
 
-    async def _pause(self, pod: PodRecord, prompts: int, seconds: float) -> None:
+    async def _pause(self, pod: PodRecord, requests_seen: int, seconds: float) -> None:
         self._waiting_for_drivers.add(pod)
         try:
-            await self._prompts.changed_from(prompts, seconds)
+            await self._retry_requests.changed_from(requests_seen, seconds)
         finally:
             self._waiting_for_drivers.discard(pod)
 
@@ -126,10 +131,10 @@ class PodWorkers:
             await self._admit_in_turn(pod)
         except Rejection as rejection:
             pod.fail(rejection)
-            self._ledger.release(pod.spec.uid)
+            self._devices.release(pod.spec.uid)
             self._report(pod, f"rejected: {rejection}")
             if pod.spec.claims:
-                self.prompt()
+                self.retry_now()
         else:
             await self._start(pod)
 
@@ -146,20 +151,20 @@ class PodWorkers:
         await admission
         for container in pod.containers.values():
             for resource, count in container.spec.limits.items() if container.state == "waiting" else ():
-                if count and resource in self._context.resources and not self._ledger.manages(resource):
+                if count and resource in self._context.resources and not self._devices.manages(resource):
                     raise Rejection(f"{resource} has no plugin, so its capacity is 0", f"OutOf{resource}")
 
     async def _start(self, pod: PodRecord) -> None:
         timers = self._context.timers
         while True:
-            prompts = self._prompts.value
+            requests_seen = self._retry_requests.value
             try:
                 started = await self._start_containers(pod)
             except Rejection as rejection:
                 pod.problem = rejection
                 self._report(pod, f"cannot start: {rejection}")
                 if pod.spec.claims:
-                    await self._pause(pod, prompts, timers.pod_retry if pod.has_sandbox else timers.pod_resync)
+                    await self._pause(pod, requests_seen, timers.pod_retry if pod.has_sandbox else timers.pod_resync)
                 else:
                     await asyncio.sleep(timers.pod_retry)
             else:
@@ -181,7 +186,7 @@ class PodWorkers:
                     raise
                 failure = failure or rejection  # App containers do not wait for each other.
                 continue
-            held = self._ledger.held(pod.spec.uid, container.spec.name)
+            held = self._devices.held(pod.spec.uid, container.spec.name)
             container.devices = [(resource, name) for resource in sorted(held) for name in held[resource].ids]
             container.state = "terminated" if container.spec.role == Role.INIT else "running"
             container.starts += 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
-from kubeplug.node.kubelet.devicemanager.state import Ledger
+from kubeplug.node.kubelet.devicemanager.state import DeviceState
 from kubeplug.node.pods import ClaimedDevice, Container, ContainerSpec, HeldDevice, Phase, Pod, PodSpec, Rejection, Role
 
 HealthOf = Callable[[str, str, str], tuple[Health, str]]
@@ -62,7 +62,7 @@ class PodRecord:
         for container in () if self.failed or self.terminating else self.containers.values():
             container.state = "waiting"
 
-    def snapshot(self, ledger: Ledger, health_of: HealthOf) -> Pod:
+    def snapshot(self, state: DeviceState, health_of: HealthOf) -> Pod:
         containers = [
             Container(
                 name=name,
@@ -70,7 +70,7 @@ class PodRecord:
                 state=record.state,
                 restarts=max(record.starts - 1, 0),
                 devices=[
-                    *(HeldDevice(*each, ledger.health_in_pod(*each), status_ids=each[1:]) for each in record.devices),
+                    *(HeldDevice(*each, state.health_in_pod(*each), status_ids=each[1:]) for each in record.devices),
                     *_held([each for each in record.claimed if each.granted], health_of),
                 ],
                 edits=record.edits,

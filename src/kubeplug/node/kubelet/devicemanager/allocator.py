@@ -10,7 +10,7 @@ from kubeplug.model.edits import DeviceNode, Edits, Mount
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
-from kubeplug.node.kubelet.devicemanager.topology import MOST_NUMA_NODES, Nodes, Policy, choose_nodes, hints_for
+from kubeplug.node.kubelet.devicemanager.topology import MOST_NUMA_NODES, Nodes, TopologyPolicy, choose_nodes, hints_for
 from kubeplug.node.pods import ContainerSpec, PodSpec, Rejection, Role
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
@@ -60,7 +60,7 @@ def plan_pick(
 
 class Allocator:
     def __init__(self, context: Context, manager: DeviceManager) -> None:
-        self._context, self._manager, self._ledger = context, manager, manager.ledger
+        self._context, self._manager, self._devices = context, manager, manager.state
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def admit(self, pod: PodSpec, running: Collection[str]) -> None:
@@ -77,9 +77,9 @@ class Allocator:
         """What the kubelet does on every creation of a container. `Allocate` is not called again."""
         wanted = [resource for resource, count in self._limits(container) if count]
         try:
-            if any(resource not in self._ledger.held(pod.uid, container.name) for resource in wanted):
+            if any(resource not in self._devices.held(pod.uid, container.name) for resource in wanted):
                 await self._allocate(pod, container, defaultdict(list), running=False)
-            held = self._ledger.held(pod.uid, container.name)
+            held = self._devices.held(pod.uid, container.name)
             for resource in wanted:
                 await self._pre_start(held[resource])
         except (RpcError, Rejection) as error:
@@ -90,19 +90,19 @@ class Allocator:
         return edits
 
     def _limits(self, container: ContainerSpec) -> list[tuple[str, int]]:
-        return [(name, count) for name, count in sorted(container.limits.items()) if self._ledger.manages(name)]
+        return [(name, count) for name, count in sorted(container.limits.items()) if self._devices.manages(name)]
 
     async def _allocate(self, pod: PodSpec, container: ContainerSpec, pools: _Pools, *, running: bool) -> None:
         hinted = None if running else self._align(pod, container, pools)
         for resource, count in self._limits(container):
             async with self._locks[resource]:
-                stored = self._ledger.held(pod.uid, container.name).get(resource)
+                stored = self._devices.held(pod.uid, container.name).get(resource)
                 try:
                     if self._needs_devices(resource, count, stored, running=running):
                         await self._grant(pod, container, resource, self._plan(resource, count, pools, hinted))
                 except (RpcError, Rejection) as error:
                     raise Rejection(f"cannot give {resource} to {container.name}: {error}") from error
-            if allocation := self._ledger.held(pod.uid, container.name).get(resource):
+            if allocation := self._devices.held(pod.uid, container.name).get(resource):
                 taken = dict.fromkeys(allocation.ids)
                 others = [name for name in pools[resource] if name not in taken]
                 pools[resource] = [*taken, *others] if container.role == Role.INIT else others
@@ -112,29 +112,29 @@ class Allocator:
             raise Rejection(f"it asks for {count}, and the checkpoint says that it holds {len(stored.ids)}")
         if running:
             return False
-        if (stock := self._ledger.stocks.get(resource)) is None:
+        if (devices := self._devices.resources.get(resource)) is None:
             raise Rejection("its plugin has been gone for longer than the grace period")
-        if not stock.healthy:
+        if not devices.healthy:
             raise Rejection("no device is healthy, or the plugin is not connected")
-        if stored and (lost := [name for name in stored.ids if name not in stock.healthy]):
+        if stored and (lost := [name for name in stored.ids if name not in devices.healthy]):
             raise Rejection(f"what it held is not listed as healthy now: {', '.join(lost)}")
         return count > 0 and stored is None
 
     def _plan(self, resource: str, count: int, pools: _Pools, hinted: Nodes | None) -> Pick:
-        free = self._ledger.free(resource)
+        free = self._devices.free(resource)
         if len(free) < (needed := count - len(pools[resource])):
             raise Rejection(f"too few devices: {needed:,} needed, {len(free):,} free")
-        return plan_pick(count, pools[resource], free, self._ledger.stocks[resource].numa_nodes, hinted)
+        return plan_pick(count, pools[resource], free, self._devices.resources[resource].numa_nodes, hinted)
 
     async def _grant(self, pod: PodSpec, container: ContainerSpec, resource: str, pick: Pick) -> None:
-        stock = self._ledger.stocks[resource]
+        devices = self._devices.resources[resource]
         ids = pick.complete(await self._ask_preference(resource, pick))
         request = pb.IdsByContainer(containers=[pb.DeviceIds(ids=ids)])
         reply = await self._manager.usable_endpoint(resource).call(methods.ALLOCATE, request)
         if not reply.containers:
             raise Rejection("the answer to Allocate has no container in it")
-        self._ledger.add(Allocation(pod.uid, container.name, resource, stock.by_numa_node(ids), reply.containers[0]))
-        self._manager.store.changed()
+        self._devices.add(Allocation(pod.uid, container.name, resource, devices.by_numa_node(ids), reply.containers[0]))
+        self._manager.checkpoint.changed()
 
     async def _ask_preference(self, resource: str, pick: Pick) -> Sequence[str]:
         endpoint = self._manager.usable_endpoint(resource)
@@ -154,17 +154,17 @@ class Allocator:
             await endpoint.call(methods.PRE_START_CONTAINER, pb.DeviceIds(ids=allocation.ids), timeout)
 
     def _align(self, pod: PodSpec, container: ContainerSpec, pools: _Pools) -> Nodes | None:
-        if self._context.topology_policy is Policy.NONE:
+        if self._context.topology_policy is TopologyPolicy.NONE:
             return None
-        stocks = self._ledger.stocks
+        resources = self._devices.resources
         # There is no hardware to ask, so the machine has the NUMA nodes that its devices name.
-        named = {node for stock in stocks.values() for nodes in stock.numa_nodes.values() for node in nodes}
+        named = {node for devices in resources.values() for nodes in devices.numa_nodes.values() for node in nodes}
         machine = frozenset(sorted(named)[:MOST_NUMA_NODES])
         hints = []
         for resource, count in self._limits(container):
-            if resource in stocks and (numa_nodes := stocks[resource].numa_nodes):
-                stored = self._ledger.held(pod.uid, container.name).get(resource)
-                free, reusable = (stored.ids, []) if stored else (self._ledger.free(resource), pools[resource])
+            if resource in resources and (numa_nodes := resources[resource].numa_nodes):
+                stored = self._devices.held(pod.uid, container.name).get(resource)
+                free, reusable = (stored.ids, []) if stored else (self._devices.free(resource), pools[resource])
                 hints.append(hints_for(machine, numa_nodes, free, reusable, count))
         return choose_nodes(self._context.topology_policy, machine, hints)
 

@@ -32,7 +32,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class DeviceCheckpoint:
     allocations: Sequence[Allocation]
     healthy: Mapping[str, Sequence[str]]
 
@@ -56,7 +56,7 @@ class _File(msgspec.Struct):
     Checksum: int
 
 
-def encode(checkpoint: Checkpoint) -> bytes:
+def encode(checkpoint: DeviceCheckpoint) -> bytes:
     entries = [
         _Entry(
             allocation.pod_uid,
@@ -71,14 +71,14 @@ def encode(checkpoint: Checkpoint) -> bytes:
     return msgspec.json.encode(_File(data, _checksum(data)))
 
 
-def decode(content: bytes) -> Checkpoint:
+def decode(content: bytes) -> DeviceCheckpoint:
     try:
         file = msgspec.json.decode(content, type=_File)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise CorruptCheckpoint(f"it is not a checkpoint: {error}") from error
     if (expected := _checksum(file.Data)) != file.Checksum:
         raise CorruptCheckpoint(f"its checksum is {file.Checksum}, and its content gives {expected}")
-    return Checkpoint(
+    return DeviceCheckpoint(
         [_allocation(entry) for entry in file.Data.PodDeviceEntries or ()],
         {resource: ids or [] for resource, ids in (file.Data.RegisteredDevices or {}).items()},
     )

@@ -11,7 +11,7 @@ from kubeplug.model.names import resource_name_problem
 from kubeplug.model.text import printable
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
-from kubeplug.node.kubelet.devicemanager.state import Stock, Store
+from kubeplug.node.kubelet.devicemanager.state import CheckpointFile, ResourceDevices
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.system.tasks import Spawn, stop
 from kubeplug.wire import methods
@@ -27,10 +27,10 @@ class DeviceManager:
 
     def __init__(self, context: Context, spawn: Spawn, history: deque[Endpoint]) -> None:
         self._context, self._timeline, self._spawn, self._history = context, context.timeline, spawn, history
-        self.store = Store(context)
-        self.ledger = self.store.ledger
+        self.checkpoint = CheckpointFile(context)
+        self.state = self.checkpoint.state
         self.connected: dict[Endpoint, None] = {}
-        self.serving: dict[str, Endpoint | None] = dict.fromkeys(self.ledger.stocks)
+        self.serving: dict[str, Endpoint | None] = dict.fromkeys(self.state.resources)
         """Who gets each resource's calls. None for a resource that is known only from the checkpoint."""
         # The kubelet's two tables, which can disagree. Its quirks follow from keeping both as it does.
         self._on_record: dict[_Key, Endpoint] = {}
@@ -43,7 +43,7 @@ class DeviceManager:
     def close(self) -> None:
         for timer in self._grace.values():
             timer.cancel()
-        self.store.flush()
+        self.checkpoint.flush()
 
     def usable_endpoint(self, resource: str) -> Endpoint:
         if (endpoint := self.serving.get(resource)) is None or resource in self._grace:
@@ -84,7 +84,7 @@ class DeviceManager:
             self._refuse(endpoint, str(error))
             raise
         answered = asyncio.Event()
-        conversation = self._spawn(self._converse(endpoint, answered))
+        conversation = self._spawn(self._run_connection(endpoint, answered))
         try:
             await answered.wait()
         except asyncio.CancelledError:
@@ -94,7 +94,7 @@ class DeviceManager:
         if not endpoint.accepted:
             raise KubeplugError(endpoint.ended)
 
-    async def _converse(self, endpoint: Endpoint, answered: asyncio.Event) -> None:
+    async def _run_connection(self, endpoint: Endpoint, answered: asyncio.Event) -> None:
         key = self._key(endpoint.resource, endpoint.path)
         self._on_record[key] = endpoint
         problem = "the registration was given up before GetDevicePluginOptions answered"
@@ -133,14 +133,14 @@ class DeviceManager:
         self._timeline.note(resource, f"registered on {Path(endpoint.request.endpoint).name}")
 
     def _take_list(self, resource: str, message: pb.DeviceList) -> None:
-        stock, before = Stock.listed(message.devices), self.ledger.stocks.get(resource)
-        if stock != before:
-            self._restock(resource, stock)
-            self._timeline.note(resource, f"{len(stock.healthy):,} of {stock.capacity:,} healthy")
-        self.store.changed()
+        devices, before = ResourceDevices.listed(message.devices), self.state.resources.get(resource)
+        if devices != before:
+            self._set_devices(resource, devices)
+            self._timeline.note(resource, f"{len(devices.healthy):,} of {devices.capacity:,} healthy")
+        self.checkpoint.changed()
 
-    def _restock(self, resource: str, stock: Stock) -> None:
-        self.ledger.stocks[resource] = stock
+    def _set_devices(self, resource: str, devices: ResourceDevices) -> None:
+        self.state.resources[resource] = devices
         self._context.resources.add(resource)
 
     def _disconnect(self, key: _Key, why: str) -> None:
@@ -153,7 +153,7 @@ class DeviceManager:
             if self.serving[resource] not in survivors:
                 self.serving[resource] = survivors[-1]
         elif resource in self.serving:
-            self._restock(resource, self.ledger.stocks.get(resource, Stock()).written_off())
+            self._set_devices(resource, self.state.resources.get(resource, ResourceDevices()).all_unhealthy())
             self._start_grace(resource)
         self._timeline.touch()
 
@@ -166,8 +166,8 @@ class DeviceManager:
 
     def _expire(self, resource: str) -> None:
         del self._grace[resource], self.serving[resource]
-        self.ledger.expire(resource)
-        self.store.changed()
+        self.state.expire(resource)
+        self.checkpoint.changed()
         self._timeline.warn(resource, f"no plugin for {self._context.timers.grace:g} s, so its capacity is dropped")
 
 

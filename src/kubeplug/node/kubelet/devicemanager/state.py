@@ -13,8 +13,8 @@ from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.checkpoint import (
     NO_NUMA_NODE,
     Allocation,
-    Checkpoint,
     CorruptCheckpoint,
+    DeviceCheckpoint,
     decode,
     encode,
 )
@@ -23,7 +23,7 @@ from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Stock:
+class ResourceDevices:
     """One resource's devices. An ID that is listed as both healthy and not is counted twice."""
 
     healthy: Mapping[str, None] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Stock:
     numa_nodes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @classmethod
-    def listed(cls, devices: Iterable[pb.Device]) -> "Stock":
+    def listed(cls, devices: Iterable[pb.Device]) -> "ResourceDevices":
         rows = [(device.id, device.health, device) for device in devices]
         return cls(
             healthy={name: None for name, health, _ in rows if health == Health.HEALTHY},
@@ -51,7 +51,7 @@ class Stock:
     def capacity(self) -> int:
         return len(self.healthy) + len(self.unhealthy)
 
-    def written_off(self) -> "Stock":
+    def all_unhealthy(self) -> "ResourceDevices":
         return replace(self, healthy={}, unhealthy=self.unhealthy.union(self.healthy))
 
     def by_numa_node(self, ids: Iterable[str]) -> dict[int, list[str]]:
@@ -67,39 +67,41 @@ _SHORTEST_DELAY = 0.2
 _BYTES_A_SECOND = 50_000
 
 
-class Ledger:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+class DeviceState:
+    def __init__(self, checkpoint: DeviceCheckpoint) -> None:
         # The stored IDs are not trusted: a resource has no devices until its plugin is back.
-        self.stocks = {resource: Stock() for resource in checkpoint.healthy}
-        self._expired: dict[str, Stock] = {}
+        self.resources = {resource: ResourceDevices() for resource in checkpoint.healthy}
+        self._expired: dict[str, ResourceDevices] = {}
         self._by_pod: dict[str, dict[str, dict[str, Allocation]]] = {}
         self._in_use: dict[str, Counter[str]] = {}
         for allocation in checkpoint.allocations:
             self.add(allocation)
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> DeviceCheckpoint:
         allocations = [allocation for uid in self._by_pod for allocation in self._of_pod(uid)]
-        return Checkpoint(allocations, {resource: list(stock.healthy) for resource, stock in self.stocks.items()})
+        return DeviceCheckpoint(
+            allocations, {resource: list(devices.healthy) for resource, devices in self.resources.items()}
+        )
 
     def manages(self, resource: str) -> bool:
-        return resource in self.stocks or resource in self._in_use
+        return resource in self.resources or resource in self._in_use
 
     def expire(self, resource: str) -> None:
-        if resource in self.stocks:
-            self._expired[resource] = self.stocks.pop(resource)
+        if resource in self.resources:
+            self._expired[resource] = self.resources.pop(resource)
 
     def free(self, resource: str) -> list[str]:
         in_use = self._in_use.get(resource, ())
-        return [name for name in self.stocks.get(resource, Stock()).healthy if name not in in_use]
+        return [name for name in self.resources.get(resource, ResourceDevices()).healthy if name not in in_use]
 
     def free_count(self, resource: str) -> int:
-        healthy = self.stocks.get(resource, Stock()).healthy
+        healthy = self.resources.get(resource, ResourceDevices()).healthy
         return len(healthy) - sum(name in healthy for name in self._in_use.get(resource, ()))
 
     def health_in_pod(self, resource: str, name: str) -> Health:
         """As in the kubelet, a device that is missing from the last list counts as healthy."""
-        stock = self.stocks.get(resource) or self._expired.get(resource) or Stock()
-        return Health.HEALTHY if stock.listed_health.get(name, Health.HEALTHY) == Health.HEALTHY else Health.UNHEALTHY
+        devices = self.resources.get(resource) or self._expired.get(resource) or ResourceDevices()
+        return Health.HEALTHY if devices.listed_health.get(name, Health.HEALTHY) == Health.HEALTHY else Health.UNHEALTHY
 
     def held(self, pod_uid: str, container: str) -> Mapping[str, Allocation]:
         return self._by_pod.get(pod_uid, {}).get(container, {})
@@ -128,12 +130,12 @@ class Ledger:
         return [allocation for held in self._by_pod.get(uid, {}).values() for allocation in held.values()]
 
 
-class Store:
+class CheckpointFile:
     def __init__(self, context: Context) -> None:
         self._layout, self._timeline = context.layout, context.timeline
         self._scheduled: asyncio.TimerHandle | None = None
         self._delay = _SHORTEST_DELAY
-        self.ledger = Ledger(self._load())
+        self.state = DeviceState(self._load())
 
     def changed(self) -> None:
         self._scheduled = self._scheduled or asyncio.get_running_loop().call_later(self._delay, self.flush)
@@ -144,7 +146,7 @@ class Store:
             return
         self._scheduled.cancel()
         self._scheduled = None
-        content = encode(self.ledger.checkpoint())
+        content = encode(self.state.checkpoint())
         self._delay = max(_SHORTEST_DELAY, len(content) / _BYTES_A_SECOND)
         try:
             # Our pods do not outlive this process, so there is no need to outlive a power cut.
@@ -152,7 +154,7 @@ class Store:
         except OSError as error:
             self._timeline.warn("kubelet", f"cannot write {self._layout.checkpoint}: {error.strerror}")
 
-    def _load(self) -> Checkpoint:
+    def _load(self) -> DeviceCheckpoint:
         path = self._layout.checkpoint
         try:
             return decode(path.read_bytes())
@@ -161,7 +163,7 @@ class Store:
         except (CorruptCheckpoint, OSError) as error:
             kept = _set_aside(path, self._layout.root)
             self._timeline.warn("kubelet", f"{path} is corrupt, and now at {kept}: {describe(error)}")
-        return Checkpoint([], {})
+        return DeviceCheckpoint([], {})
 
 
 def _set_aside(path: Path, directory: Path) -> Path:

@@ -13,7 +13,7 @@ MOST_NUMA_NODES = 8  # The kubelet's limit too: every subset is tried.
 Nodes = frozenset[int]
 
 
-class Policy(StrEnum):
+class TopologyPolicy(StrEnum):
     NONE = "none"
     BEST_EFFORT = "best-effort"
     RESTRICTED = "restricted"
@@ -47,11 +47,11 @@ def hints_for(
     ]
 
 
-def choose_nodes(policy: Policy, machine: Nodes, hints: Sequence[Sequence[Hint]]) -> Nodes | None:
+def choose_nodes(policy: TopologyPolicy, machine: Nodes, hints: Sequence[Sequence[Hint]]) -> Nodes | None:
     """Merges the hints of a container's resources. None means anywhere."""
     if not hints:
         return None
-    if policy is Policy.SINGLE_NUMA_NODE:
+    if policy is TopologyPolicy.SINGLE_NUMA_NODE:
         hints = [[hint for hint in some if hint.preferred and len(hint.nodes) == 1] for some in hints]
     first, *others = [some or [Hint(machine, False)] for some in hints]
     merged = set(first)
@@ -71,6 +71,6 @@ def choose_nodes(policy: Policy, machine: Nodes, hints: Sequence[Sequence[Hint]]
         return not hint.preferred, fit, sorted(hint.nodes, reverse=True)
 
     best = min(merged, key=rank, default=Hint(machine, False))
-    if not best.preferred and policy is not Policy.BEST_EFFORT:
+    if not best.preferred and policy is not TopologyPolicy.BEST_EFFORT:
         raise Rejection(f"no NUMA placement of its devices meets the policy {policy}", "TopologyAffinityError")
     return best.nodes

@@ -11,7 +11,7 @@ _KIND = "DRACheckpoint"
 _API_VERSION = "checkpoint.dra.kubelet.k8s.io/v1"
 
 
-class PreparedDevice(msgspec.Struct, omit_defaults=True):
+class DeviceRecord(msgspec.Struct, omit_defaults=True):
     PoolName: str
     DeviceName: str
     RequestNames: list[str] | None
@@ -20,7 +20,7 @@ class PreparedDevice(msgspec.Struct, omit_defaults=True):
 
 
 class DriverRecord(msgspec.Struct):
-    Devices: list[PreparedDevice] | None = None
+    Devices: list[DeviceRecord] | None = None
 
 
 class ClaimState(msgspec.Struct):
@@ -31,28 +31,28 @@ class ClaimState(msgspec.Struct):
     DriverState: dict[str, DriverRecord]
 
 
-class _Data(msgspec.Struct):
+class _ClaimsData(msgspec.Struct):
     kind: str
     apiVersion: str
     ClaimInfoStateList: list[ClaimState] | None = None
 
 
-class _File(msgspec.Struct):
+class _ClaimsFile(msgspec.Struct):
     Data: str
     Checksum: int
 
 
 def encode(claims: Iterable[ClaimState]) -> bytes:
-    data = msgspec.json.encode(_Data(_KIND, _API_VERSION, list(claims)))
-    return msgspec.json.encode(_File(data.decode(), zlib.crc32(data)))
+    data = msgspec.json.encode(_ClaimsData(_KIND, _API_VERSION, list(claims)))
+    return msgspec.json.encode(_ClaimsFile(data.decode(), zlib.crc32(data)))
 
 
 def decode(content: bytes) -> list[ClaimState]:
     try:
-        file = msgspec.json.decode(content, type=_File)
+        file = msgspec.json.decode(content, type=_ClaimsFile)
         if zlib.crc32(file.Data.encode()) != file.Checksum:
             raise KubeplugError("its checksum does not match")
-        data = msgspec.json.decode(file.Data, type=_Data)
+        data = msgspec.json.decode(file.Data, type=_ClaimsData)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise KubeplugError(str(error)) from error
     if (data.kind, data.apiVersion) != (_KIND, _API_VERSION):

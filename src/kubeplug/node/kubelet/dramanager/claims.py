@@ -9,17 +9,17 @@ from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
 from kubeplug.node.controlplane.scheduler import results_of
-from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState, DriverRecord, PreparedDevice, decode, encode
-from kubeplug.node.kubelet.dramanager.drivers import Drivers
+from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState, DeviceRecord, DriverRecord, decode, encode
+from kubeplug.node.kubelet.dramanager.drivers import DraPluginManager
 from kubeplug.node.pods import ClaimedDevice, ClaimUse, ContainerSpec, PodSpec, Rejection
 from kubeplug.system.files import write_atomically
 from kubeplug.wire.proto import dra_pb2 as pb
 
-Result = TypeVar("Result", pb.Prepared, pb.Unprepared)
+Answer = TypeVar("Answer", pb.Prepared, pb.Unprepared)
 
 
-class Claims:
-    def __init__(self, context: Context, drivers: Drivers) -> None:
+class ClaimManager:
+    def __init__(self, context: Context, drivers: DraPluginManager) -> None:
         self._context, self._drivers = context, drivers
         self.cache = {(claim.Namespace, claim.ClaimName): claim for claim in self._load()}
         self._prepared: set[str] = set()
@@ -115,7 +115,7 @@ class Claims:
         release = self._context.release
         earlier = state.Devices if release.appends_repeated_prepares else None
         state.Devices = (earlier or []) + [
-            PreparedDevice(
+            DeviceRecord(
                 PoolName=device.pool_name,
                 DeviceName=device.device_name,
                 RequestNames=list(device.request_names) or None,
@@ -148,7 +148,7 @@ def _rejecting(reason: str) -> Iterator[None]:
         raise Rejection(describe(error), reason) from error
 
 
-def _is_granted(device: PreparedDevice, use: ClaimUse) -> bool:
+def _is_granted(device: DeviceRecord, use: ClaimUse) -> bool:
     return not use.request or not device.RequestNames or use.request in device.RequestNames
 
 
@@ -162,8 +162,8 @@ def _by_driver(claims: Sequence[ClaimState]) -> dict[str, list[ClaimState]]:
 
 
 def _checked(
-    driver: str, verb: str, asked: Sequence[ClaimState], results: Mapping[str, Result]
-) -> Iterator[tuple[ClaimState, Result]]:
+    driver: str, verb: str, asked: Sequence[ClaimState], results: Mapping[str, Answer]
+) -> Iterator[tuple[ClaimState, Answer]]:
     """The results up to the first fault."""
     if unknown := results.keys() - {claim.ClaimUID for claim in asked}:
         raise KubeplugError(f"{driver} answered for the UID {min(unknown)!r}, which it was not asked to {verb}")

@@ -19,14 +19,14 @@ from kubeplug.system.tasks import Spawn
 _NAMED_CHANGES = 4
 
 
-class Drivers:
+class DraPluginManager:
     def __init__(self, context: Context, spawn: Spawn, history: deque[DraEndpoint]) -> None:
         self._context, self._release, self._spawn, self._history = context, context.release, spawn, history
         self._running: dict[DraEndpoint, tuple[PluginInfo, asyncio.Task[None]]] = {}
         self._health = HealthCache(context.release, context.timers.health_lease)
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
         self._stopped_at: float | None = None
-        self.wiper = Wiper(context, spawn)
+        self.wiper = SliceWiper(context, spawn)
         self.on_registration: Callable[[], None] = lambda: None
 
     def close(self) -> None:
@@ -63,7 +63,9 @@ class Drivers:
             elif other.path == plugin.endpoint:
                 raise KubeplugError(f"{plugin.name} has already registered the endpoint {plugin.endpoint}")
         endpoint = DraEndpoint(self._context, plugin, self._service(plugin), self._health_service(plugin))
-        task = self._spawn(endpoint.run(partial(self._review, plugin.name), partial(self._hear, plugin.name)))
+        task = self._spawn(
+            endpoint.run(partial(self._update_wiping, plugin.name), partial(self._record_health, plugin.name))
+        )
         self._running[endpoint] = plugin, task
         self._history.append(endpoint)
         task.add_done_callback(lambda _: endpoint.tried.set())
@@ -76,13 +78,13 @@ class Drivers:
         for endpoint in self.endpoints(plugin.name):
             if self._running[endpoint][0] is plugin or not self._release.keeps_several_endpoints:
                 self._end(endpoint, "its registration socket is gone")
-        self._review(plugin.name)
+        self._update_wiping(plugin.name)
 
     def _end(self, endpoint: DraEndpoint, why: str) -> None:
         endpoint.ended = why
         self._running.pop(endpoint)[1].cancel()
         if endpoint.connected:  # Otherwise its stream has already ended.
-            self._hear(endpoint.driver, None)
+            self._record_health(endpoint.driver, None)
 
     def _service(self, plugin: PluginInfo) -> str:
         """The driver's order decides."""
@@ -99,14 +101,14 @@ class Drivers:
         unasked = self._release.watches_health_unasked
         return next((name for name in self._release.health_services if unasked or name in plugin.versions), None)
 
-    def _review(self, driver: str) -> None:
+    def _update_wiping(self, driver: str) -> None:
         if any(each.connected or not self._release.wipes_when_disconnected for each in self.endpoints(driver)):
             self.wiper.cancel(driver)
         else:
             self.wiper.schedule(driver)
         self._context.timeline.touch()
 
-    def _hear(self, driver: str, report: HealthReport | None) -> None:
+    def _record_health(self, driver: str, report: HealthReport | None) -> None:
         """The end of any one stream clears all of the driver's entries."""
         if report is None:
             self._health.forget(driver)
@@ -121,8 +123,8 @@ class Drivers:
                 if key in known or health is not Health.HEALTHY
             ]
             if news:
-                sick = any(health is not Health.HEALTHY for _, health, _ in changes)
-                self._context.timeline.note(driver, _first_few(news), warning=sick)
+                unhealthy = any(health is not Health.HEALTHY for _, health, _ in changes)
+                self._context.timeline.note(driver, _first_few(news), warning=unhealthy)
         self._watch_leases(driver, report.time if report else time.monotonic())
         self._context.timeline.touch()
 
@@ -143,7 +145,7 @@ def _first_few(items: list[str]) -> str:
     return ", ".join(items[:_NAMED_CHANGES]) + more
 
 
-class Wiper:
+class SliceWiper:
     def __init__(self, context: Context, spawn: Spawn) -> None:
         self._context, self._spawn = context, spawn
         self._pending: dict[str, asyncio.Task[None]] = {}
