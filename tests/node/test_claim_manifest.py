@@ -87,6 +87,7 @@ spec:
         (", resourceClaimTemplateName: one", "", "give either"),
         ("{name: mine, request", "{name: yours, request", "'yours' is not in spec.resourceClaims, which has mine"),
         ("request: gpu", "request: tpu", "no request 'tpu'; it has gpu"),
+        ("kind: ResourceClaimTemplate", "apiVersion: resource.k8s.io/v1", "pod.yaml:3: kind: missing"),
         ("kind: Pod", "kind: Deployment", "expected Pod"),
         ("kind: Pod", "kind: Namespace\nmetadata: {name: n}", "0 Pods"),
         ("# A comment", "---\n" * 100, "limit of 64 documents"),

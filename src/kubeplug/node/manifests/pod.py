@@ -41,6 +41,8 @@ def read_manifests(documents: Sequence[YamlNode]) -> PodSpec:
 
 def read_manifest(document: YamlNode, claim_manifests: ClaimManifests | None = None) -> PodSpec:
     top = Section(document, "", ("apiVersion", "kind", "metadata", "spec"), misplaced=("containers",))
+    if not top.text("kind") and top.text("apiVersion").startswith("resource.k8s.io/"):
+        raise top.error("kind", "missing; add it, as in 'kind: ResourceClaim'")
     for key, expected in ("kind", "Pod"), ("apiVersion", "v1"):
         if (found := top.text(key) or expected) != expected:
             raise top.error(key, f"expected {expected}, found {found!r}; give the manifest of one Pod")
