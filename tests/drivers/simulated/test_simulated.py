@@ -1,8 +1,7 @@
 import pytest
 
 from kubeplug import Device, Grant, Health, Note
-from kubeplug.drivers.simulated import Simulated
-from kubeplug.drivers.simulated.parameters import GpuConfig, Sharing, SpacePartitioning, TimeSlicing
+from kubeplug.drivers.simulated import GpuConfig, Sharing, Simulated, SpacePartitioning, TimeSlicing
 from kubeplug.plugin.dra.pool import build_catalog
 from kubeplug.plugin.inventory.inventory import run_inventory
 from kubeplug.plugin.inventory.snapshot import Snapshot, from_findings

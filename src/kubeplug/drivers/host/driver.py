@@ -9,12 +9,11 @@ from typing import Self
 
 from kubeplug import Device, Driver, Edits, Grant, Note
 from kubeplug.drivers.host import events
-from kubeplug.drivers.host.listing import list_devices
 from kubeplug.drivers.host.options import DEFAULT_DOMAIN, Group, HostOptions
 from kubeplug.drivers.host.paths import find_path_units
 from kubeplug.drivers.host.pci import find_pci_units
 from kubeplug.drivers.host.sysfs import Sysfs
-from kubeplug.drivers.host.units import Unit, first_at_each_path, numbered_apart
+from kubeplug.drivers.host.units import Unit, first_at_each_path, list_devices, numbered_apart
 from kubeplug.drivers.host.usb import find_usb_units
 from kubeplug.drivers.host.usb_names import UsbNames
 

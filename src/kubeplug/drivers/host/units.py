@@ -1,13 +1,15 @@
-"""What every kind of group yields, and where its nodes go in a container. No I/O."""
+"""Units, which every kind of group yields: their nodes' paths in a container, and their device IDs. No I/O."""
 
+import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from kubeplug import DeviceNode, Edits, Mount
-from kubeplug.drivers.host.options import Group, HardwareSelector
+from kubeplug import Device, DeviceNode, Edits, Mount, Note
+from kubeplug.drivers.host.options import MAX_COUNT, Group, HardwareSelector
 
 Placed = TypeVar("Placed", DeviceNode, Mount)
 
@@ -78,3 +80,55 @@ def numbered_apart(nodes: Iterable[DeviceNode]) -> list[DeviceNode]:
 
 def _next_number(digits: re.Match[str]) -> str:
     return str(int(digits[0] or 0) + 1).zfill(len(digits[0]))
+
+
+def list_devices(resource: str, units: Iterable[Unit]) -> Iterator[Device | Note]:
+    by_identity = defaultdict(list)
+    for unit in units:
+        by_identity[unit.identity].append(unit)
+    room, left_out = MAX_COUNT, 0
+    for same in by_identity.values():
+        if (count := max(unit.count for unit in same)) > room:
+            left_out += 1
+            continue
+        room -= count
+        if same[0].hashed:
+            yield from _hashed_devices(resource, same)
+        else:
+            if any(unit != same[0] for unit in same):
+                yield Note(f"several groups match {same[0].identity}, and the first is used")
+            yield _device(resource, same[0], same[0].identity, same[0].count)
+    if left_out:
+        yield Note(
+            f"{left_out:,} of {len(by_identity):,} devices are left out, as the kubelet's 4 MiB list holds "
+            f"{MAX_COUNT:,} IDs; lower count to at most {MAX_COUNT // len(by_identity):,}"
+        )
+
+
+def _hashed_devices(resource: str, same: Sequence[Unit]) -> Iterator[Device]:
+    """generic-device-plugin's IDs. Groups that match the same paths make the same ones, and the last group wins."""
+    identity = os.fsencode(same[0].identity)
+    shares: list[tuple[Unit, list[str]]] = []
+    given = 0
+    for unit in reversed(same):
+        if unit.count > given:
+            if not shares or shares[-1][0].edits != unit.edits:
+                shares.append((unit, []))
+            shares[-1][1].extend(
+                hashlib.sha1(b"%d%b" % (copy, identity), usedforsecurity=False).hexdigest()
+                for copy in range(given, unit.count)
+            )
+            given = unit.count
+    for unit, ids in shares:
+        yield _device(resource, unit, ids[0], ids)
+
+
+def _device(resource: str, unit: Unit, id: str, replicas: int | Sequence[str]) -> Device:
+    return Device(
+        id=id,
+        resource=resource,
+        edits=unit.edits,
+        replicas=replicas,
+        attributes=unit.attributes,
+        numa_nodes=unit.numa_nodes,
+    )

@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from kubeplug import Choice, Device, Driver, Edits, Grant, Health, KubeplugError, Note
 from kubeplug.drivers.nvidia import edits, preference
-from kubeplug.drivers.nvidia.attributes import attributes, capacity
 from kubeplug.drivers.nvidia.cdi import Toolkit
-from kubeplug.drivers.nvidia.devices import Unit, plan_units
+from kubeplug.drivers.nvidia.devices import Unit, attributes, capacity, plan_units
 from kubeplug.drivers.nvidia.environment import with_environment
 from kubeplug.drivers.nvidia.files import Host
 from kubeplug.drivers.nvidia.health import Policy

@@ -1,4 +1,4 @@
-"""The `simulated` driver."""
+"""The `simulated` driver: GPUs that are not there, for demos and tests."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from glob import escape
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -24,12 +24,13 @@ from kubeplug import (
     resource_name_problem,
     watch,
 )
-from kubeplug.drivers.simulated.overrides import ANNOTATION_PREFIX, read_overrides
-from kubeplug.drivers.simulated.parameters import GpuConfig
 
 MEMORY_MIB = 80 * 1024
 COMPUTE = 100
 DRIVER_VERSION = Version("1.0.0")
+ANNOTATION_PREFIX = "health.example.com/"
+
+_HEALTH_BY_WORD = {health.lower(): health for health in Health}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,44 @@ class SimulatedOptions:
             raise ValueError("partitions cannot have replicas; use 'shareable: true' to share them")
 
 
+@dataclass(frozen=True)
+class TimeSlicing:
+    interval: Literal["Default", "Short", "Medium", "Long"] = "Default"
+
+
+@dataclass(frozen=True)
+class SpacePartitioning:
+    partition_count: Annotated[int, Meta(ge=1)] = 1
+
+
+@dataclass(frozen=True)
+class Sharing:
+    strategy: Literal["TimeSlicing", "SpacePartitioning"] = "TimeSlicing"
+    time_slicing_config: TimeSlicing | None = None
+    space_partitioning_config: SpacePartitioning | None = None
+
+    def __post_init__(self) -> None:
+        if self.strategy == "TimeSlicing" and self.space_partitioning_config:
+            raise ValueError("spacePartitioningConfig needs 'strategy: SpacePartitioning'; add that, or remove it")
+        if self.strategy == "SpacePartitioning" and self.time_slicing_config:
+            raise ValueError("timeSlicingConfig needs 'strategy: TimeSlicing'; set that, or remove it")
+
+    def variables(self) -> dict[str, str]:
+        if self.strategy == "TimeSlicing":
+            setting = {"TIMESLICE_INTERVAL": str((self.time_slicing_config or TimeSlicing()).interval)}
+        else:
+            setting = {"PARTITION_COUNT": str((self.space_partitioning_config or SpacePartitioning()).partition_count)}
+        return {"SHARING_STRATEGY": self.strategy, **setting}
+
+
+@dataclass(frozen=True)
+class GpuConfig:
+    """What a claim can configure. The keys are dra-example-driver's, so its claims work unchanged."""
+
+    kind: Literal["GpuConfig"] = "GpuConfig"
+    sharing: Sharing = Sharing()
+
+
 class Simulated(Driver):
     name = "gpu.example.com"
     Options = SimulatedOptions
@@ -63,12 +102,8 @@ class Simulated(Driver):
         return watch(escape(os.fspath(self.options.overrides))) if self.options.overrides else None
 
     def discover(self) -> Iterator[Device | CounterSet | Note]:
-        overrides = {}
-        for found in read_overrides(self.options.overrides and Path(self.options.overrides)):
-            if isinstance(found, Note):
-                yield found
-            else:
-                overrides[found[0]] = found[1]
+        overrides, notes = _read_overrides(Path(self.options.overrides)) if self.options.overrides else ({}, [])
+        yield from notes
         unused = dict(overrides)
         for index in range(self.options.count):
             gpu = self._gpu(index)
@@ -83,7 +118,7 @@ class Simulated(Driver):
             yield Note(f"{self.options.overrides}: there is no device {name!r}; they are named gpu-0, gpu-1 and so on")
 
     async def prepare(self, grant: Grant) -> Edits:
-        """A real driver would set up the hardware here. This one tells the container what it would have done."""
+        """Tells the container, in variables, what a real driver would have set up in the hardware."""
         settings = grant.parameters.sharing.variables() if grant.parameters else {}
         env: dict[str, str] = {}
         for device in grant.devices:
@@ -111,7 +146,7 @@ class Simulated(Driver):
         )
 
     def _parts(self, gpu: Device) -> Iterator[Device]:
-        """The partitions come first, so a claim that takes any device leaves the most for others."""
+        """Yields the partitions and then the whole GPU, so a claim that takes any device leaves the most for others."""
         count = self.options.partitions
         for number in (*range(count), None):
             name, parts = (f"{gpu.id}-full", 1) if number is None else (f"{gpu.id}-partition-{number}", count)
@@ -125,7 +160,7 @@ class Simulated(Driver):
             )
 
     def _capacity(self, parts: int) -> dict[str, int | str | Capacity]:
-        """A share that names no amount gets the least: 1Gi of memory, and 1 of compute."""
+        """Returns the capacity of one of `parts` equal parts. A share that names no amount gets the minimum."""
         amounts = _amounts(parts)
         if not self.options.shareable:
             return {**amounts}
@@ -143,6 +178,25 @@ def _amounts(parts: int) -> dict[str, int | str]:
 
 def _variable(name: str) -> str:
     return "GPU_DEVICE_" + name.removeprefix("gpu-").replace("-", "_").upper()
+
+
+def _read_overrides(path: Path) -> tuple[dict[str, Health], list[Note]]:
+    """Reads each device's health from `key="value"` lines, as the downward API writes annotations."""
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        return {}, []
+    overrides, notes = {}, []
+    for line in text.splitlines():
+        key, _, value = (part.strip().strip("\"'") for part in line.partition("="))
+        if not key.startswith(ANNOTATION_PREFIX):
+            continue
+        if health := _HEALTH_BY_WORD.get(value.lower()):
+            overrides[key.removeprefix(ANNOTATION_PREFIX)] = health
+        else:
+            fix = f"write {ANNOTATION_PREFIX}gpu-0=Healthy, Unhealthy or Unknown"
+            notes.append(Note(f"{path}: {line.strip()!r} is ignored; {fix}"))
+    return overrides, notes
 
 
 def _overridden(device: Device, name: str, health: Health | None) -> Device:
