@@ -6,7 +6,7 @@ import pytest
 
 from kubeplug.drivers.nvidia.hardware import Xid
 from kubeplug.drivers.nvidia.health import Fault
-from kubeplug.drivers.nvidia.records import Records
+from kubeplug.drivers.nvidia.records import FaultRecords
 
 
 @pytest.mark.parametrize(("sample", "directory"), [("format-1.json", "run"), ("copy-format-1.json", "state/faults")])
@@ -15,7 +15,7 @@ async def test_a_record_of_format_1_opens_whole(tmp_path, sample, directory):
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     (tmp_path / directory).mkdir(parents=True)
     (tmp_path / directory / "GPU-a.json").write_text(json.dumps(stored | {"boot": boot}))
-    records = Records(tmp_path / "run", tmp_path / "state")
+    records = FaultRecords(tmp_path / "run", tmp_path / "state")
     history = records.load()["GPU-a"]
     records.flush()
     assert history.faults == (Fault(Xid(94, gpu_instance=1), 1234.5), Fault(Xid(79), 1240.25))

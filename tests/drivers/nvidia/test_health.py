@@ -3,8 +3,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kubeplug.drivers.nvidia.hardware import Condition, Gpu, Xid
-from kubeplug.drivers.nvidia.health import History, Policy
+from kubeplug.drivers.nvidia.hardware import Gpu, ProbeResult, Xid
+from kubeplug.drivers.nvidia.health import HealthPolicy, History
 from kubeplug.drivers.nvidia.options import HealthOptions
 from kubeplug.wire.rpc import RpcError
 from tests.drivers.nvidia.standin import DRIVER_NOT_LOADED, GPU_IS_LOST, UNKNOWN_ERROR, gpu_uuid, mig_uuid
@@ -70,7 +70,7 @@ async def test_application_xids_change_nothing(machine, serve):
     ],
 )
 def test_the_ignore_list(disable, enable, options, counted):
-    policy = Policy.read(
+    policy = HealthPolicy.read(
         HealthOptions(**options), {"DP_DISABLE_HEALTHCHECKS": disable, "DP_ENABLE_HEALTHCHECKS": enable}
     )
     assert set(filter(policy.counts, (13, 31, 48, 63, 79))) == counted
@@ -157,15 +157,15 @@ async def test_a_driver_that_rules_out_a_reset_brings_the_gpu_back(machine, serv
 
 
 def test_the_wait_before_a_return_counts_from_the_last_xid_and_doubles():
-    policy, history = Policy.read(HealthOptions(), {}), History(Gpu(uuid=G0, index=0))
+    policy, history = HealthPolicy.read(HealthOptions(), {}), History(Gpu(uuid=G0, index=0))
     for wait in 60, 120, 240:
         history = history.after_xid(Xid(94), now=900).after_xid(Xid(63), now=1000)
-        assert history.after_probe(Condition(), 1000 + wait - 1, policy) == history
-        assert history.after_probe(Condition("unsound"), 1e9, policy) == history
-        history = history.after_probe(Condition(), 1000 + wait, policy)
+        assert history.after_probe(ProbeResult(), 1000 + wait - 1, policy) == history
+        assert history.after_probe(ProbeResult("unsound"), 1e9, policy) == history
+        history = history.after_probe(ProbeResult(), 1000 + wait, policy)
         assert history.xid_problem(None, policy) is None
     veteran = replace(history, recoveries=5000).after_xid(Xid(94), now=0)
-    assert not veteran.after_probe(Condition(), 64 * 60, policy).faults
+    assert not veteran.after_probe(ProbeResult(), 64 * 60, policy).faults
 
 
 @pytest.mark.parametrize("content", ["", "{", '{"version": 2}', "\udcff"])

@@ -70,5 +70,5 @@ async def test_probes_that_find_nothing_new_leave_the_event_loop_asleep(machine,
         monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *call, **_: wakings.append(call) or wake(*call))
         for _ in range(5):
             due = time.monotonic() + 10.01
-            await eventually(lambda due=due: monitor._due[0] > due)
+            await eventually(lambda due=due: monitor._deadlines[0] > due)
         assert len(wakings) < 3

@@ -28,7 +28,7 @@ class Entry:
 
 
 def list_hardware(root: Path) -> Iterator[Entry]:
-    """Hubs and bridges are left out, as no pod has a use for them."""
+    """Yields each USB device and PCI function but hubs and bridges, for which no pod has a use."""
     sysfs = Sysfs(root)
     devices = [device for device in sysfs.usb.values() if device.read("bDeviceClass") != _HUB_CLASS]
     alike = Counter(_usb_identity(device) for device in devices)
@@ -76,6 +76,6 @@ def _group(bus: str, keys: Mapping[str, str]) -> str:
 
 
 def _quoted(text: str) -> str:
-    """Everything is quoted, since on its way to us a selector may pass through Helm, which reads 0403 as a number."""
+    """Quotes a value, whatever it is: a selector may pass through Helm, which reads 0403 as a number."""
     escaped = json.dumps(text, ensure_ascii=False)
     return re.sub(r"[^ -~]", lambda char: f"\\U{ord(char[0]):08x}", escaped)

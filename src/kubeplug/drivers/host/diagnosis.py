@@ -46,7 +46,7 @@ def _stem(name: str) -> str:
 
 
 def _similar(wanted: str, names: Iterable[str]) -> list[str]:
-    """Compares names without their numbers, so that a thousand ttys cost no more than one."""
+    """Picks the names like `wanted`. It ignores numbers, so that a thousand ttys cost no more than one."""
     stems = {name: _stem(name) for name in names}
     close = _close_stems(_stem(wanted), frozenset(stems.values()))
     return sorted((name for name, stem in stems.items() if stem in close), key=natural)
@@ -83,7 +83,7 @@ def difference(hardware: Hardware, criteria: Iterable[str]) -> str:
 
 
 def _near_miss(criteria: Mapping[str, str], hardware: Hardware) -> list[str]:
-    """What differs, if it shares something telling with the selector. Many devices share a class or a driver."""
+    """Returns the criteria that fail, if another holds. A class or a driver alone is too common to count."""
     telling = [criterion for criterion in criteria if criterion != "driver"]
     telling = [criterion for criterion in telling if criterion != "class"] or telling
     if not any(hardware.has(criterion, criteria[criterion]) for criterion in telling):

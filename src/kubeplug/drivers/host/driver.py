@@ -97,7 +97,7 @@ class Host(Driver):
         yield from find_pci_units(resource, groups, sysfs, iommu_owners)
 
     async def prepare(self, grant: Grant) -> Edits:
-        """Several devices with one `mountPath` do not fail the pod.
+        """Merges the devices' edits so that several with one `mountPath` do not fail the pod.
 
         USB and PCI nodes are numbered apart. Of `paths`, the first is seen, as under generic-device-plugin.
         """

@@ -27,25 +27,25 @@ _MOST_AT_ONCE = 1000  # A flood must not keep the loop from the sockets.
 async def changes(groups: Sequence[Group], root: Path) -> AsyncIterator[None]:
     """Yields once when it is listening, and then after changes; a burst may yield only once."""
     patterns, subsystems = _interests(groups)
-    cue = asyncio.Event()
+    changed = asyncio.Event()
 
     async def relay() -> None:
         async with aclosing(watch({watch_pattern(pattern, root) for pattern in patterns})) as files:
             async for _ in files:
-                cue.set()
+                changed.set()
                 await asyncio.sleep(0)
 
     with ExitStack() as stack:
         if subsystems:
             try:
-                stack.enter_context(on_uevents(stack.enter_context(open_uevents()), subsystems, cue.set))
+                stack.enter_context(on_uevents(stack.enter_context(open_uevents()), subsystems, changed.set))
             except OSError as error:
                 log.warning("cannot hear the kernel's uevents (%s), so a rebound PCI function waits for a scan", error)
         watching = asyncio.create_task(relay())
-        watching.add_done_callback(lambda _: cue.set())
+        watching.add_done_callback(lambda _: changed.set())
         try:
-            while await cue.wait() and not watching.done():
-                cue.clear()
+            while await changed.wait() and not watching.done():
+                changed.clear()
                 yield
             watching.result()
         finally:
@@ -54,7 +54,7 @@ async def changes(groups: Sequence[Group], root: Path) -> AsyncIterator[None]:
 
 
 def _interests(groups: Sequence[Group]) -> tuple[set[str], set[str]]:
-    """The paths and the kernel's subsystems that matter to these groups."""
+    """Returns the paths and the kernel's subsystems that matter to these groups."""
     patterns: set[str] = set()
     subsystems: set[str] = set()
     kinds: set[str] = set()
@@ -82,7 +82,7 @@ def open_uevents() -> Iterator[socket.socket]:
 
 @contextmanager
 def on_uevents(listener: socket.socket, subsystems: Collection[str], notify: Callable[[], None]) -> Iterator[None]:
-    """An event is only a cue: by the time that it is read, the hardware may have changed again."""
+    """Calls `notify` on each uevent of `subsystems`, with no details: the hardware may since have changed again."""
     wanted = {f"SUBSYSTEM={name}".encode() for name in subsystems}
 
     def drain() -> None:

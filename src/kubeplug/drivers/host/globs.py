@@ -21,12 +21,12 @@ Part = str | re.Pattern[str]
 
 @lru_cache(maxsize=4096)
 def compile_glob(pattern: str) -> Sequence[Part]:
-    """One part for each component of the path. Raises `ValueError` if it is malformed."""
+    """Returns one part for each component of the path. Raises `ValueError` if it is malformed."""
     return [_compile_part(part, pattern) if _MAGIC.search(part) else part for part in components(pattern)]
 
 
 def components(pattern: str) -> list[str]:
-    """Without `.`, `..` or doubled slashes, which Go removes before it looks."""
+    """Splits a pattern at its slashes, without `.` and `..`, which Go removes before it looks."""
     return [part for part in os.path.normpath(pattern).split("/") if part]
 
 
@@ -52,12 +52,12 @@ def _compile_part(part: str, pattern: str) -> re.Pattern[str]:
 
 
 def expand_glob(pattern: str, root: Path) -> list[str]:
-    """The host paths that match and exist, in Go's order."""
+    """Returns the host paths that match and exist, in Go's order."""
     return sorted((path for path in candidates(compile_glob(pattern), root) if exists(path, root)), key=os.fsencode)
 
 
 def candidates(parts: Sequence[Part], root: Path) -> list[str]:
-    """What the parts lead to. A literal part is taken on trust."""
+    """Returns the paths that `parts` lead to, without checking that a literal part exists."""
     paths = [""]
     for part in parts:
         if isinstance(part, str):
@@ -68,7 +68,7 @@ def candidates(parts: Sequence[Part], root: Path) -> list[str]:
 
 
 def exists(host_path: str, root: Path) -> bool:
-    """False for a dangling link, which would fail the creation of the container."""
+    """Whether the path leads to a file. A dangling link would fail the creation of the container."""
     return os.access(locate(host_path, root), os.F_OK)
 
 
@@ -88,6 +88,6 @@ def locate(host_path: str, root: Path) -> str:
 
 
 def watch_pattern(pattern: str, root: Path) -> str:
-    """A glob for `kubeplug.watch` that matches at least what `pattern` does."""
+    """Returns a glob for `kubeplug.watch` that matches at least what `pattern` does."""
     parts = [re.sub(r"[\[\\].*", "*", part, flags=re.DOTALL) for part in components(pattern)]
     return os.path.join(escape(os.fspath(root)), *parts)

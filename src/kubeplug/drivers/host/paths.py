@@ -11,7 +11,7 @@ from kubeplug.drivers.host.units import Unit, container_path, first_at_each_path
 
 
 def find_path_units(group: Group, sysfs: Sysfs) -> Iterator[Unit | Note]:
-    """Unit i has the i-th match of every path. `limit` lets a path's matches be reused to keep up."""
+    """Yields units, of which the i-th has the i-th match of every path. A match is used up to `limit` times."""
     matched = [(selector, expand_glob(selector.path, sysfs.root)) for selector in group.paths]
     missing = [selector for selector, matches in matched if not matches and not selector.optional]
     present = [(selector, matches) for selector, matches in matched if matches]

@@ -30,7 +30,7 @@ class _Match:
 def find_pci_units(
     resource: str, groups: Iterable[Group], sysfs: Sysfs, iommu_owners: dict[str, str]
 ) -> Iterator[Unit | Note]:
-    """Takes all of a resource's groups, since their matches may share an IOMMU group.
+    """Yields the units of all of a resource's groups together, since their matches may share an IOMMU group.
 
     `iommu_owners` records the resource that has each IOMMU group, so that no group goes to two pods.
     """

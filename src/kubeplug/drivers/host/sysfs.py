@@ -51,7 +51,7 @@ def natural(text: str) -> list[str]:
 
 
 def attributes(values: Mapping[str, str | int | None]) -> Attributes:
-    """Those that are known, cut to what a ResourceSlice takes."""
+    """Drops the unknown values, and cuts text to what a ResourceSlice takes."""
     return {
         name: value.encode(errors="replace")[:_LONGEST_ATTRIBUTE].decode(errors="ignore")
         if isinstance(value, str)
@@ -87,7 +87,7 @@ def _names(directory: str) -> list[str]:
 
 
 def _owner(sysfs_path: str) -> str | None:
-    """The nearest USB device or PCI function above. So a hub does not own what is plugged into it."""
+    """Returns the nearest USB device or PCI function above, so that a hub does not own what is plugged into it."""
     parts = reversed(sysfs_path.split("/"))
     return next((part for part in parts if _USB_DEVICE.fullmatch(part) or _PCI_FUNCTION.fullmatch(part)), None)
 
@@ -110,7 +110,7 @@ class Hardware:
         return self._values[file]
 
     def fact(self, criterion: str) -> str:
-        """What it has for one of a selector's criteria."""
+        """Returns its value for one of a selector's criteria."""
         raise NotImplementedError
 
     def has(self, criterion: str, wanted: str) -> bool:
@@ -171,7 +171,7 @@ class PciFunction(Hardware):
 
     @property
     def is_vfio(self) -> bool:
-        """Also true of variants, such as mlx5_vfio_pci."""
+        """Whether it is bound to vfio-pci, or to a variant such as mlx5_vfio_pci."""
         return "vfio" in self.driver
 
     @property
@@ -226,7 +226,7 @@ class Sysfs:
         return [self.pci[name] for name in names if name in self.pci]
 
     def nodes(self, owner: Hardware, kind: str, interface: int | None = None) -> list[str]:
-        """Only those that are in /dev, since sysfs goes on listing a device for a moment after it has gone."""
+        """Returns the owner's nodes that are in /dev: sysfs lists a device for a moment after it has gone."""
         return [path for path in self.listed_nodes(owner, kind, interface) if exists(path, self.root)]
 
     def listed_nodes(self, owner: Hardware, kind: str, interface: int | None = None) -> Iterator[str]:
@@ -244,7 +244,7 @@ class Sysfs:
                     yield f"/dev/{found[1]}"
 
     def _class(self, name: str) -> dict[str | None, list[tuple[str, str]]]:
-        """Each owner's entries in a class, with where they lead."""
+        """Returns each owner's entries in a class, with where they lead."""
         if name not in self._members:
             directory = f"{self._sys}/class/{name}"
             self._members[name] = defaultdict(list)
@@ -254,7 +254,7 @@ class Sysfs:
         return self._members[name]
 
     def behind(self, node: str) -> UsbDevice | PciFunction | None:
-        """The hardware that a device file leads to."""
+        """Returns the hardware that a device file leads to."""
         try:
             status = os.stat(locate(node, self.root))
         except OSError:

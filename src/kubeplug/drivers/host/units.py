@@ -43,7 +43,7 @@ def container_path(host_path: str, mount_path: str | None) -> str:
 
 
 def selected_nodes(selector: HardwareSelector, by_kind: Iterable[Sequence[str]]) -> list[DeviceNode]:
-    """A directory as `mountPath` takes every node. A file's name can only be meant for the first kind."""
+    """Places the nodes in the container. A directory as `mountPath` takes all, and a file only the first kind."""
     nodes, mount_path = [], selector.mount_path
     for paths in by_kind:
         nodes += [DeviceNode(path, container_path(path, mount_path), selector.permissions) for path in paths]
@@ -53,7 +53,7 @@ def selected_nodes(selector: HardwareSelector, by_kind: Iterable[Sequence[str]])
 
 
 def first_at_each_path(items: Iterable[Placed]) -> list[Placed]:
-    """What the kubelet keeps of a reply that repeats a container path."""
+    """Keeps the first item for each container path, as the kubelet does with a reply."""
     kept: dict[str, Placed] = {}
     for item in items:
         kept.setdefault(item.container_path, item)
@@ -61,7 +61,7 @@ def first_at_each_path(items: Iterable[Placed]) -> list[Placed]:
 
 
 def numbered_apart(nodes: Iterable[DeviceNode]) -> list[DeviceNode]:
-    """Nodes that want one path get it and its successors: /dev/zigbee, /dev/zigbee1, or /dev/video0, /dev/video1."""
+    """Numbers the nodes that want one container path: /dev/zigbee, /dev/zigbee1, or /dev/video0, /dev/video1."""
     distinct: dict[tuple[str, str], DeviceNode] = {}
     for node in nodes:
         distinct.setdefault((node.host_path, node.container_path), node)
@@ -83,6 +83,7 @@ def _next_number(digits: re.Match[str]) -> str:
 
 
 def list_devices(resource: str, units: Iterable[Unit]) -> Iterator[Device | Note]:
+    """Gives a resource's units their replica IDs, as far as the kubelet's list has room."""
     by_identity = defaultdict(list)
     for unit in units:
         by_identity[unit.identity].append(unit)
@@ -106,7 +107,7 @@ def list_devices(resource: str, units: Iterable[Unit]) -> Iterator[Device | Note
 
 
 def _hashed_devices(resource: str, same: Sequence[Unit]) -> Iterator[Device]:
-    """generic-device-plugin's IDs. Groups that match the same paths make the same ones, and the last group wins."""
+    """Makes generic-device-plugin's IDs. Groups that match the same paths make the same ones, and the last wins."""
     identity = os.fsencode(same[0].identity)
     shares: list[tuple[Unit, list[str]]] = []
     given = 0

@@ -46,7 +46,7 @@ def find_usb_units(group: Group, sysfs: Sysfs, names: UsbNames) -> Iterator[Unit
 
 
 def _group_name(selectors: Iterable[UsbSelector]) -> str:
-    """From the selectors and not from what they match, so that one more stick does not rename the unit."""
+    """Names a unit by its selectors and not by their matches, so that one more stick does not rename it."""
     wanted = sorted(
         {
             (*(f"{key}={value}" for key, value in selector.criteria.items()), f"interface={selector.interface}")

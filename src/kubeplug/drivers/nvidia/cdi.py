@@ -12,9 +12,9 @@ from threading import Lock
 import yaml
 
 from kubeplug import KubeplugError, write_atomically
-from kubeplug.drivers.nvidia.devices import Unit
+from kubeplug.drivers.nvidia.devices import GpuDevice
 from kubeplug.drivers.nvidia.environment import comma_list
-from kubeplug.drivers.nvidia.files import Host
+from kubeplug.drivers.nvidia.files import HostFiles
 
 log = logging.getLogger(__name__)
 
@@ -22,49 +22,51 @@ GPU_KIND = "nvidia.com/gpu"
 _TOOL_TIMEOUT = 60
 
 
-class _NothingToDescribe(KubeplugError):
+class _NoSuchDevices(KubeplugError):
     """`nvidia-ctk` found none of the devices."""
 
 
-class Toolkit:
-    def __init__(self, host: Host, directories: Sequence[Path], environment: Mapping[str, str]) -> None:
+class ContainerToolkit:
+    def __init__(self, host: HostFiles, directories: Sequence[Path], environment: Mapping[str, str]) -> None:
         self._host = host
         self._directories = directories or (host.locate("/etc/cdi"), host.locate("/run/cdi"))
-        self._switches = [
+        self._generate_flags = [
             f"{flag}={value}"
             for flag, variable in (("--feature-flag", "CDI_FEATURE_FLAGS"), ("--disable-hook", "CDI_DISABLE_HOOKS"))
             for value in comma_list(environment.get(variable, ""))
         ]
-        self._provided: Sequence[Unit] = []
+        self._ensured: Sequence[GpuDevice] = []
         self._generating = Lock()
 
     def problem(self) -> str | None:
-        """Says so if there is neither a spec nor the means to make one."""
+        """Returns advice if there is neither a spec nor an `nvidia-ctk` to write one."""
         return None if self._program() or self._specs(GPU_KIND) else self._advice("gpu", "no CDI spec defines it")
 
-    def names(self, units: Sequence[Unit], *, by_index: bool) -> list[str]:
-        """Names that the container runtime can resolve, with those of the switches. May run `nvidia-ctk`."""
-        defined = self._require("gpu", {unit.uuid: unit.index for unit in units})
-        choices = ((unit.index, unit.uuid) if by_index else (unit.uuid, unit.index) for unit in units)
+    def names(self, devices: Sequence[GpuDevice], *, by_index: bool) -> list[str]:
+        """Returns CDI names that the runtime can resolve, for `devices` and the extras. May run `nvidia-ctk`."""
+        defined = self._require("gpu", {device.uuid: device.index for device in devices})
+        choices = ((device.index, device.uuid) if by_index else (device.uuid, device.index) for device in devices)
         return [*(f"{GPU_KIND}={wanted if wanted in defined else other}" for wanted, other in choices), *self._extras()]
 
     def _extras(self) -> Iterator[str]:
-        """A switch for something that this node lacks adds nothing, as in NVIDIA's plugin."""
+        """Yields the names for `gdsEnabled` and its like, but none for what this node lacks, as NVIDIA's plugin."""
         for mode in self._host.flags.extras:
-            with suppress(_NothingToDescribe):
+            with suppress(_NoSuchDevices):
                 self._require(mode, {"all": "all"})
                 yield f"nvidia.com/{mode}=all"
 
-    def provide(self, units: Sequence[Unit]) -> None:
+    def ensure_specs(self, devices: Sequence[GpuDevice]) -> None:
         """Writes missing specs unasked. A reboot removes them, and the kubelet restarts old pods without asking."""
-        if units != self._provided:
+        if devices != self._ensured:
             try:
-                self.names(units, by_index=False)
-                self._provided = units
+                self.names(devices, by_index=False)
+                self._ensured = devices
             except KubeplugError as error:
                 log.warning("%s", error)
 
     def _require(self, mode: str, indexes: Mapping[str, str]) -> set[str]:
+        """Generates a spec unless one defines each device of `indexes`, and returns all the defined names."""
+
         def look() -> tuple[set[str], list[str]]:
             defined = set[str]().union(*self._specs(f"nvidia.com/{mode}").values())
             # Old toolkits name by index alone. A spec that has UUIDs, but not ours, describes other devices.
@@ -120,7 +122,7 @@ class Toolkit:
                 *(program, "cdi", "generate", *([] if mode == "gpu" else [f"--mode={mode}", f"--class={mode}"])),
                 *(f"--driver-root={locate(flags.nvidia_driver_root)}", f"--dev-root={locate(flags.dev_root)}"),
                 *([f"--library-search-path={library.parent}"] if library else []),
-                *(f"--nvidia-cdi-hook-path={flags.plugin.nvidia_ctk_path}", *self._switches),
+                *(f"--nvidia-cdi-hook-path={flags.plugin.nvidia_ctk_path}", *self._generate_flags),
             ]
         )
         if self._host.root != Path("/"):
@@ -134,7 +136,7 @@ class Toolkit:
 
 
 def _file_name(mode: str) -> str:
-    """The GPUs' file is the one that the toolkit's own refresh service replaces."""
+    """Names a spec's file as the toolkit's refresh service does, so that it replaces ours."""
     return "nvidia.yaml" if mode == "gpu" else f"nvidia-{mode}.yaml"
 
 
@@ -158,6 +160,6 @@ def _run(command: Sequence[str], given: bytes = b"") -> bytes:
         raise KubeplugError(f"cannot run nvidia-ctk: {error}") from error
     if result.returncode:
         last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        failure = _NothingToDescribe if "empty device edits" in last_line else KubeplugError
+        failure = _NoSuchDevices if "empty device edits" in last_line else KubeplugError
         raise failure(f"`{' '.join(command)}` failed with status {result.returncode}: {last_line}")
     return result.stdout

@@ -12,7 +12,7 @@ _WHOLE = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
-class Unit:
+class GpuDevice:
     """A whole GPU, or one of its MIG devices."""
 
     gpu: Gpu
@@ -30,92 +30,94 @@ class Unit:
 
     @property
     def names(self) -> set[str]:
-        """What a config file may call it. A GPU's names cover its MIG devices."""
+        """What a config file may call it. A MIG device also goes by the names of its GPU."""
         of_gpu = {str(self.gpu.index), self.gpu.uuid.lower(), self.gpu.pci_address or ""}
         return of_gpu | {self.index, self.uuid.lower()}
 
 
 @dataclass
-class Plan:
-    units: list[Unit] = field(default_factory=list)
+class Offer:
+    devices: list[GpuDevice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     conflict: str | None = None
     """Why the MIG strategy does not fit this node."""
 
 
-def plan_units(gpus: Sequence[Gpu], options: NvidiaOptions) -> Plan:
-    plan, strategy, excluded = Plan(), options.flags.mig_strategy, set(options.exclude)
-    candidates = [unit for gpu in gpus for unit in _units_of(gpu, strategy)]
+def plan_offer(gpus: Sequence[Gpu], options: NvidiaOptions) -> Offer:
+    offer, strategy, excluded = Offer(), options.flags.mig_strategy, set(options.exclude)
+    candidates = [device for gpu in gpus for device in _devices_of(gpu, strategy)]
     for name in options.exclude:
-        if not any(name in unit.names for unit in candidates):
-            plan.notes.append(f"exclude: {name} matches no device on offer")
-    for unit in candidates:
-        if unit.names & excluded:
-            plan.notes.append(f"GPU {unit.index} ({unit.uuid}) is left out by `exclude`")
-        elif strategy != "none" and unit.gpu.mig_enabled and not unit.mig:
-            plan.notes.append(
-                f"GPU {unit.index} is in MIG mode but has no MIG devices; create some with nvidia-smi mig"
+        if not any(name in device.names for device in candidates):
+            offer.notes.append(f"exclude: {name} matches no device on offer")
+    for device in candidates:
+        if device.names & excluded:
+            offer.notes.append(f"GPU {device.index} ({device.uuid}) is left out by `exclude`")
+        elif strategy != "none" and device.gpu.mig_enabled and not device.mig:
+            offer.notes.append(
+                f"GPU {device.index} is in MIG mode but has no MIG devices; create some with nvidia-smi mig"
             )
-        elif strategy == "mixed" and unit.mig and "c." in unit.mig.profile:
-            plan.notes.append(f"GPU {unit.index} is left out: migStrategy mixed offers only whole GPU instances")
+        elif strategy == "mixed" and device.mig and "c." in device.mig.profile:
+            offer.notes.append(f"GPU {device.index} is left out: migStrategy mixed offers only whole GPU instances")
         else:
-            plan.units.append(unit)
+            offer.devices.append(device)
     if strategy == "single":
-        plan.conflict = _single_conflict([unit for unit in candidates if not unit.names & excluded])
+        offer.conflict = _single_conflict([device for device in candidates if not device.names & excluded])
     if options.sharing.time_slicing:
-        _share(plan, options.sharing.time_slicing)
-    return plan
+        _share(offer, options.sharing.time_slicing)
+    return offer
 
 
-def _units_of(gpu: Gpu, strategy: str) -> Iterator[Unit]:
+def _devices_of(gpu: Gpu, strategy: str) -> Iterator[GpuDevice]:
     if strategy == "none" or not gpu.mig_devices:
-        yield Unit(gpu)
+        yield GpuDevice(gpu)
         return
     for mig in gpu.mig_devices:
-        yield Unit(gpu, mig, _WHOLE if strategy == "single" else f"nvidia.com/mig-{mig.profile.replace('+', '.')}")
+        yield GpuDevice(gpu, mig, _WHOLE if strategy == "single" else f"nvidia.com/mig-{mig.profile.replace('+', '.')}")
 
 
-def _single_conflict(units: Sequence[Unit]) -> str | None:
+def _single_conflict(devices: Sequence[GpuDevice]) -> str | None:
     empty = "in MIG mode with no MIG devices"
     kinds: dict[str, str] = {}
-    for unit in units:
-        if unit.gpu.mig_enabled is not None:
-            kinds.setdefault(unit.mig.profile if unit.mig else empty if unit.gpu.mig_enabled else "whole", unit.index)
+    for device in devices:
+        if device.gpu.mig_enabled is not None:
+            kind = device.mig.profile if device.mig else empty if device.gpu.mig_enabled else "whole"
+            kinds.setdefault(kind, device.index)
     if len(kinds) < 2 and empty not in kinds:
         return None
     found = " and ".join(f"GPU {index} is {kind}" for kind, index in kinds.items())
     return f"migStrategy single needs devices that are all alike, but {found}; make them alike, or use mixed"
 
 
-def _share(plan: Plan, sharing: TimeSlicing) -> None:
-    """Each entry takes from what the earlier ones have left. The rest stays as it is."""
-    shared: dict[str, Unit] = {}
+def _share(offer: Offer, sharing: TimeSlicing) -> None:
+    """Applies time-slicing to `offer`. Each entry takes from the devices that the earlier ones have left."""
+    shared: dict[str, GpuDevice] = {}
     for number, entry in enumerate(sharing.resources):
         place = f"sharing.timeSlicing.resources[{number}]"
-        free = [unit for unit in plan.units if unit.resource == entry.name and unit.uuid not in shared]
+        free = [device for device in offer.devices if device.resource == entry.name and device.uuid not in shared]
         if not free:
-            plan.notes.append(f"{place}: this node has no {entry.name} left to share")
+            offer.notes.append(f"{place}: this node has no {entry.name} left to share")
         elif isinstance(entry.devices, int):
             if len(free) < entry.devices:
-                plan.notes.append(f"{place}: asks for {entry.devices} devices, and gets the {len(free)} that are left")
+                offer.notes.append(f"{place}: asks for {entry.devices} devices, and gets the {len(free)} that are left")
             free = free[: entry.devices]
         elif isinstance(entry.devices, tuple):
             for name in entry.devices:
-                if not any(name in unit.names for unit in free):
-                    plan.notes.append(f"{place}: {name} matches no {entry.name} that is left to share")
-            free = [unit for unit in free if not unit.names.isdisjoint(entry.devices)]
-        for unit in free:
-            shared[unit.uuid] = replace(unit, resource=sharing.resource_of(entry), replicas=entry.replicas)
-    plan.units = [shared.get(unit.uuid, unit) for unit in plan.units]
+                if not any(name in device.names for device in free):
+                    offer.notes.append(f"{place}: {name} matches no {entry.name} that is left to share")
+            free = [device for device in free if not device.names.isdisjoint(entry.devices)]
+        for device in free:
+            shared[device.uuid] = replace(device, resource=sharing.resource_of(entry), replicas=entry.replicas)
+    offer.devices = [shared.get(device.uuid, device) for device in offer.devices]
 
 
-def attributes(unit: Unit) -> dict[str, str | int]:
-    gpu = unit.gpu
+def attributes(device: GpuDevice) -> dict[str, str | int]:
+    """Returns what DRA selectors can ask about, by the names of NVIDIA's DRA driver where it has one."""
+    gpu = device.gpu
     values = {
-        "type": "mig" if unit.mig else "gpu",
-        "uuid": unit.uuid,
-        "parentUUID": gpu.uuid if unit.mig else None,
-        "profile": unit.mig.profile if unit.mig else None,
+        "type": "mig" if device.mig else "gpu",
+        "uuid": device.uuid,
+        "parentUUID": gpu.uuid if device.mig else None,
+        "profile": device.mig.profile if device.mig else None,
         "productName": gpu.product and gpu.product.encode()[:64].decode(errors="ignore"),
         "architecture": gpu.architecture,
         "cudaComputeCapability": _version(str(gpu.compute_capability)),
@@ -128,12 +130,12 @@ def attributes(unit: Unit) -> dict[str, str | int]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def capacity(unit: Unit) -> dict[str, str]:
-    memory = (unit.mig or unit.gpu).memory
+def capacity(device: GpuDevice) -> dict[str, str]:
+    memory = (device.mig or device.gpu).memory
     return {"memory": f"{memory // 2**20}Mi"} if memory else {}
 
 
 def _version(text: str) -> Version | None:
-    """A semantic version has three parts and no leading zeros; `550.163.01` and `535.98` do not."""
+    """Makes a semantic version, with three parts and no leading zeros, of one such as `550.163.01` or `535.98`."""
     numbers = [int(part) for part in re.findall(r"\d+", text)]
     return Version(".".join(map(str, [*numbers, 0, 0][:3]))) if numbers else None

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from kubeplug import Choice, Device, Driver, Edits, Grant, Health, KubeplugError, Note
 from kubeplug.drivers.nvidia import edits, preference
-from kubeplug.drivers.nvidia.cdi import Toolkit
-from kubeplug.drivers.nvidia.devices import Unit, attributes, capacity, plan_units
+from kubeplug.drivers.nvidia.cdi import ContainerToolkit
+from kubeplug.drivers.nvidia.devices import GpuDevice, attributes, capacity, plan_offer
 from kubeplug.drivers.nvidia.environment import with_environment
-from kubeplug.drivers.nvidia.files import Host
-from kubeplug.drivers.nvidia.health import Policy
-from kubeplug.drivers.nvidia.monitor import Monitor, Status
+from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.health import HealthPolicy
+from kubeplug.drivers.nvidia.monitor import GpuStatus, Monitor
 from kubeplug.drivers.nvidia.options import NvidiaOptions
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class Nvidia(Driver):
         self.options = with_environment(self.options, os.environ)
         if self.options.resources:
             log.warning("resources: ignored, as by NVIDIA's plugin; use sharing.timeSlicing.resources[].rename")
-        self._policy = Policy.read(self.options.health, os.environ)
-        self._host = Host(self.host_root, self.options.flags)
-        self._toolkit = Toolkit(self._host, self.options.cdi_directories, os.environ)
-        self._units: dict[str, Unit] = {}
+        self._policy = HealthPolicy.read(self.options.health, os.environ)
+        self._host = HostFiles(self.host_root, self.options.flags)
+        self._toolkit = ContainerToolkit(self._host, self.options.cdi_directories, os.environ)
+        self._known: dict[str, GpuDevice] = {}
         self._listed: set[str] = set()
         self._spec_writer: Timer | None = None
 
@@ -55,45 +55,45 @@ class Nvidia(Driver):
             yield
 
     async def discover(self) -> AsyncIterator[Device | Note]:
-        """Calls no NVML, so an Xid is published at once whatever the other GPUs are doing."""
+        """Lists what the monitor knows. It calls no NVML, so a GPU that hangs cannot hold back another's Xid."""
         statuses = await self._monitor.statuses()
         if self._monitor.nvml_error and not statuses:
             if self.options.flags.fail_on_init_error:
                 raise KubeplugError(self._why_waiting())
             yield Note(self._why_waiting())
-        plan = plan_units([status.history.gpu for status in statuses if status.history], self.options)
-        # A pod may be admitted between this discovery and its publication, so earlier units stay known.
-        self._units = self._units | {unit.uuid: unit for unit in plan.units}
+        offer = plan_offer([status.history.gpu for status in statuses if status.history], self.options)
+        # A pod may be admitted between this discovery and its publication, so earlier devices stay known.
+        self._known = self._known | {device.uuid: device for device in offer.devices}
         by_uuid = {status.history.gpu.uuid: status for status in statuses if status.history}
-        for unit in plan.units:
-            health, message = by_uuid[unit.gpu.uuid].health(unit.mig.gpu_instance if unit.mig else None)
-            if plan.conflict:
-                health, message = Health.UNHEALTHY, message or plan.conflict
-            yield _device(unit, self._host, health, message)
-        offered = {unit.uuid for unit in plan.units}
+        for device in offer.devices:
+            health, message = by_uuid[device.gpu.uuid].health(device.mig.gpu_instance if device.mig else None)
+            if offer.conflict:
+                health, message = Health.UNHEALTHY, message or offer.conflict
+            yield _listed_device(device, self._host, health, message)
+        offered = {device.uuid for device in offer.devices}
         # A discovery that fails leaves the devices that it does not mention as they were.
-        self._listed = self._listed | offered if plan.conflict else offered
+        self._listed = self._listed | offered if offer.conflict else offered
         for uuid in sorted(self._listed - offered):
-            yield _device(self._units[uuid], self._host, Health.UNHEALTHY, plan.conflict)
-        for note in (*self._notes(statuses), *plan.notes) if statuses else ():
+            yield _listed_device(self._known[uuid], self._host, Health.UNHEALTHY, offer.conflict)
+        for note in (*self._notes(statuses), *offer.notes) if statuses else ():
             yield Note(note)
-        if plan.conflict:
-            raise KubeplugError(plan.conflict)
+        if offer.conflict:
+            raise KubeplugError(offer.conflict)
         if self.options.flags.plugin.uses_cdi:
-            self._provide_spec([unit for unit in plan.units if by_uuid[unit.gpu.uuid].reading.gpu])
+            self._ensure_spec_soon([device for device in offer.devices if by_uuid[device.gpu.uuid].reading.gpu])
 
-    def _provide_spec(self, units: Sequence[Unit]) -> None:
+    def _ensure_spec_soon(self, devices: Sequence[GpuDevice]) -> None:
         if self._spec_writer:
             self._spec_writer.cancel()
-        if units and not self._toolkit.problem():
-            self._spec_writer = Timer(_SPEC_DELAY, self._toolkit.provide, [units])
+        if devices and not self._toolkit.problem():
+            self._spec_writer = Timer(_SPEC_DELAY, self._toolkit.ensure_specs, [devices])
             self._spec_writer.daemon = True
             self._spec_writer.start()
 
-    def _notes(self, statuses: Sequence[Status]) -> Iterator[str]:
+    def _notes(self, statuses: Sequence[GpuStatus]) -> Iterator[str]:
         for status in statuses:
             if not status.history:
-                yield f"GPU {status.index} is left out, since its UUID is unknown: {status.trouble}"
+                yield f"GPU {status.index} is left out, since its UUID is unknown: {status.probe_problem}"
             elif status.reading.lacks_events:
                 yield f"GPU {status.index} does not report Xids, so only probes check its health"
         if self.options.flags.plugin.uses_cdi and (problem := self._toolkit.problem()):
@@ -107,44 +107,40 @@ class Nvidia(Driver):
         return f"NVML cannot start ({self._monitor.nvml_error}); {advice}"
 
     def prepare(self, grant: Grant) -> Edits:
-        if gone := [device.id for device in grant.devices if device.id not in self._units]:
+        if gone := [granted.id for granted in grant.devices if granted.id not in self._known]:
             raise KubeplugError(f"{gone[0]} is no longer offered since the config was reloaded; see kubeplug's log")
-        units = [self._units[device.id] for device in grant.devices]
+        devices = [self._known[granted.id] for granted in grant.devices]
         sharing, count = self.options.sharing.time_slicing, len(grant.replica_ids)
-        if (
-            sharing
-            and sharing.fail_requests_greater_than_one
-            and count > 1
-            and any(unit.replicas > 1 for unit in units)
-        ):
+        is_shared = any(device.replicas > 1 for device in devices)
+        if is_shared and count > 1 and sharing and sharing.fail_requests_greater_than_one:
             raise KubeplugError(
-                f"{count} of the shared {units[0].resource} were requested, but failRequestsGreaterThanOne allows "
+                f"{count} of the shared {devices[0].resource} were requested, but failRequestsGreaterThanOne allows "
                 "only 1; more replicas would bring no more compute, so request 1"
             )
         reply = edits.for_claim if grant.claim else edits.for_container
-        return reply(units, self._host, self._toolkit)
+        return reply(devices, self._host, self._toolkit)
 
     async def prefer(self, choice: Choice) -> list[str]:
-        units = [self._units[device.id] for device in choice.available.values()]
-        if any(unit.mig or unit.replicas > 1 for unit in units):
+        devices = [self._known[available.id] for available in choice.available.values()]
+        if any(device.mig or device.replicas > 1 for device in devices):
             is_packed = self.options.flags.plugin.shared_devices_allocation_policy == "packed"
             return preference.packed(choice) if is_packed else []  # Spreading is the default.
-        scores = preference.link_scores([unit.gpu for unit in units], await self._monitor.pcie_levels())
-        required = [place for place, unit in enumerate(units) if unit.uuid in choice.required]
-        return [units[place].uuid for place in preference.best_connected(scores, required, choice.size)]
+        scores = preference.link_scores([device.gpu for device in devices], await self._monitor.pcie_levels())
+        required = [place for place, device in enumerate(devices) if device.uuid in choice.required]
+        return [devices[place].uuid for place in preference.best_connected(scores, required, choice.size)]
 
 
 @lru_cache(maxsize=1024)
-def _device(unit: Unit, host: Host, health: Health, message: str) -> Device:
-    """Cached, since an Xid must reach the kubelet at once, and changes few devices."""
+def _listed_device(device: GpuDevice, host: HostFiles, health: Health, message: str) -> Device:
+    """Builds what `discover` yields. It is cached, since an Xid must reach the kubelet at once."""
     return Device(
-        id=unit.uuid,
-        resource=unit.resource,
-        replicas=unit.replicas,
-        edits=edits.own_edits(unit, host),
+        id=device.uuid,
+        resource=device.resource,
+        replicas=device.replicas,
+        edits=edits.listed_edits(device, host),
         health=health,
         message=message,
-        numa_nodes=() if unit.gpu.numa_node is None else [unit.gpu.numa_node],
-        attributes=attributes(unit),
-        capacity=capacity(unit),
+        numa_nodes=() if device.gpu.numa_node is None else [device.gpu.numa_node],
+        attributes=attributes(device),
+        capacity=capacity(device),
     )

@@ -18,7 +18,7 @@ _MIG_MINORS = "proc/driver/nvidia-caps/mig-minors"
 
 
 @dataclass(frozen=True, eq=False)
-class Host:
+class HostFiles:
     root: Path
     flags: Flags
 
@@ -46,7 +46,7 @@ class Host:
     def is_tegra(self) -> bool:
         return os.path.exists(self.locate("/etc/nv_tegra_release"))
 
-    def placed(self, gpu: Gpu) -> Gpu:
+    def with_topology(self, gpu: Gpu) -> Gpu:
         """Adds what sysfs knows of the GPU's place in the machine."""
         entry = self.locate(f"/sys/bus/pci/devices/{gpu.pci_address}")
         numa_node = -1
@@ -59,7 +59,7 @@ class Host:
         return DeviceNode(Path(self.flags.dev_root, "dev", name), f"/dev/{name}")
 
     def control_nodes(self) -> list[DeviceNode]:
-        """Those that exist now: nvidia-uvm's appear only once its module is loaded."""
+        """Returns the control nodes that exist now: nvidia-uvm's appear only once its module is loaded."""
         for directory in self.locate(self.flags.dev_root, "dev"), self._container_root / "dev", self.locate("/dev"):
             if present := [name for name in _CONTROL_NODES if os.path.exists(directory / name)]:
                 return [self.node(name) for name in present]

@@ -17,7 +17,7 @@ class MigDevice(Struct, frozen=True, kw_only=True):
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """A GPU that fails half-way through its first reading has only a UUID and an index."""
+    """One physical GPU. If it failed half-way through its first reading, it has only a UUID and an index."""
 
     uuid: str
     index: int
@@ -39,12 +39,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     nvswitch_links: int = 0
 
 
-class Condition(Struct, frozen=True):
+class ProbeResult(Struct, frozen=True):
     """What a probe of a GPU that answers has found."""
 
     problem: str | None = None
     reset_ruled_out: bool = False
-    """Newer drivers say outright whether a GPU needs a reset. Older ones cannot."""
+    """Whether the kernel driver says that no reset is needed. Older ones cannot say."""
 
 
 class Xid(Struct, frozen=True):
@@ -53,7 +53,7 @@ class Xid(Struct, frozen=True):
 
 
 def mig_profile(compute_slices: int, gpu_slices: int, memory: int, whole_memory: int | None, name: str) -> str:
-    """A profile is named for its share of the GPU's nominal memory, in eighths; less than that is usable.
+    """Names a MIG profile, such as `1g.5gb`, for its share of the GPU's nominal memory in eighths.
 
     NVML tells the whole memory only to those who may monitor MIG. Others take the size from NVML's `name`.
     """

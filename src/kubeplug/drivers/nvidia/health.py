@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kubeplug.drivers.nvidia.environment import comma_list
-from kubeplug.drivers.nvidia.hardware import Condition, Gpu, Xid
+from kubeplug.drivers.nvidia.hardware import Gpu, ProbeResult, Xid
 from kubeplug.drivers.nvidia.options import HealthOptions
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ _MEANINGS = _NEEDING_A_RESET | {
     92: "many single-bit ECC errors",
     94: "contained memory error",
 }
-_MOST_DOUBLINGS = 6
+_MAX_DOUBLINGS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class HealthPolicy:
     ignored: frozenset[int]
     critical: frozenset[int]
     ignores_xids: bool
@@ -44,7 +44,7 @@ class Policy:
     recovery_delay: float
 
     @classmethod
-    def read(cls, options: HealthOptions, environment: Mapping[str, str]) -> "Policy":
+    def read(cls, options: HealthOptions, environment: Mapping[str, str]) -> "HealthPolicy":
         disabled, disabled_groups = _read_xids("DP_DISABLE_HEALTHCHECKS", environment)
         enabled, enabled_groups = _read_xids("DP_ENABLE_HEALTHCHECKS", environment)
         return cls(
@@ -91,19 +91,19 @@ class History(Struct, frozen=True):
     def after_xid(self, xid: Xid, now: float) -> "History":
         return replace(self, faults=(*(fault for fault in self.faults if fault.xid != xid), Fault(xid, now)))
 
-    def after_probe(self, condition: Condition, started: float, policy: Policy) -> "History":
+    def after_probe(self, condition: ProbeResult, started: float, policy: HealthPolicy) -> "History":
         """Drops the faults that this probe shows to be over."""
         if condition.problem or not self.faults:
             return self
         # The wait doubles each time, or a failing GPU would cost a pod a minute for ever.
-        wait = policy.recovery_delay * 2 ** min(self.recoveries, _MOST_DOUBLINGS)
+        wait = policy.recovery_delay * 2 ** min(self.recoveries, _MAX_DOUBLINGS)
         if started < max(fault.at for fault in self.faults) + wait:
             return self
         lasting = () if condition.reset_ruled_out else tuple(filter(_needs_a_reset, self.faults))
         return replace(self, faults=lasting, recoveries=self.recoveries + (not lasting))
 
-    def xid_problem(self, gpu_instance: int | None, policy: Policy) -> str | None:
-        """For the whole GPU, or for one of its MIG instances."""
+    def xid_problem(self, gpu_instance: int | None, policy: HealthPolicy) -> str | None:
+        """Describes the Xids that affect the whole GPU, or one of its MIG instances."""
         instances = {mig.gpu_instance for mig in self.gpu.mig_devices}
 
         def affects(fault: Fault) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kubeplug import KubeplugError
-from kubeplug.drivers.nvidia.hardware import Condition, Gpu, MigDevice, Xid, mig_profile
+from kubeplug.drivers.nvidia.hardware import Gpu, MigDevice, ProbeResult, Xid, mig_profile
 from kubeplug.drivers.nvidia.options import pci_address
 
 try:
@@ -46,11 +46,11 @@ _RECOVERY_ACTIONS = {
     6: "a bus reset",
     7: "a reboot",
 }
-_SOUND_ACTIONS = (0, 5)  # The second concerns the IMEX domain, not the GPU.
+_HARMLESS_ACTIONS = (0, 5)  # The second concerns the IMEX domain, not the GPU.
 _NO_INSTANCE = 0xFFFFFFFF
 
 _uuids: dict[bytes, str] = {}
-"""By handle. An event names its GPU by handle, and a lost GPU can no longer be asked."""
+"""Each handle's UUID. An event names its GPU by handle, and a lost GPU can no longer be asked."""
 
 
 class NvmlError(KubeplugError):
@@ -59,7 +59,7 @@ class NvmlError(KubeplugError):
 
 @contextmanager
 def session(library: Path | None) -> Iterator[None]:
-    """NVML counts its users, so each thread has a session of its own. Errors leave it as `NvmlError`."""
+    """Keeps NVML initialised, and raises its errors as `NvmlError`. NVML counts its users, so each thread has one."""
     try:
         if pynvml.nvmlLib is None:  # The binding would report every failure to load as "not found".
             pynvml.nvmlLib = ctypes.CDLL(str(library or "libnvidia-ml.so.1"))
@@ -74,7 +74,7 @@ def session(library: Path | None) -> Iterator[None]:
 
 
 def explain(error: Exception) -> str:
-    """Anything that ended a thread would leave its GPU unwatched, so surprises are reported like NVML's errors."""
+    """Words any error for a health message: one that ended its thread would leave a GPU unwatched."""
     if isinstance(error, NvmlError | pynvml.NVMLError):
         return str(error)
     log.debug("a call of NVML raised", exc_info=error)
@@ -86,7 +86,7 @@ def gpu_count() -> int:
 
 
 def _optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """None if this GPU, driver or user does not have the feature."""
+    """Calls NVML, and returns None if this GPU, driver or user does not have the feature."""
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:
@@ -130,7 +130,7 @@ class Handle:
         )
 
     def _nvlinks(self) -> Iterator[str | None]:
-        """For each active link, the peer's PCI address, or None for a switch."""
+        """Yields, for each active link, the peer's PCI address, or None for a switch."""
         for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
             if not self._ask(pynvml.nvmlDeviceGetNvLinkState, link):
                 continue
@@ -159,7 +159,7 @@ class Handle:
             )
 
     def _profile_name(self, instance_id: int) -> str | None:
-        """Needs the privilege to monitor MIG."""
+        """Returns a GPU instance's profile, or None without the privilege to monitor MIG."""
         if (instance := self._ask(pynvml.nvmlDeviceGetGpuInstanceById, instance_id)) is None:
             return None
         wanted = pynvml.nvmlGpuInstanceGetInfo(instance).profileId
@@ -168,17 +168,17 @@ class Handle:
                 return str(profile.name)
         return None
 
-    def probe(self) -> Condition:
+    def probe(self) -> ProbeResult:
         fields = self._ask(pynvml.nvmlDeviceGetFieldValues, [_RECOVERY_ACTION_FIELD])
         action = fields[0].value.uiVal if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
-        if action is not None and action not in _SOUND_ACTIONS:
-            return Condition(f"its driver asks for {_RECOVERY_ACTIONS.get(action, f'recovery action {action}')}")
+        if action is not None and action not in _HARMLESS_ACTIONS:
+            return ProbeResult(f"its driver asks for {_RECOVERY_ACTIONS.get(action, f'recovery action {action}')}")
         _, _, remap_pending, remap_failed = self._ask(pynvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
         if remap_failed:
-            return Condition("it failed to remap a bad row of memory, and needs service")
+            return ProbeResult("it failed to remap a bad row of memory, and needs service")
         if remap_pending or self._ask(pynvml.nvmlDeviceGetRetiredPagesPendingStatus):
-            return Condition("it needs a reset to take bad memory out of use")
-        return Condition(reset_ruled_out=action is not None)
+            return ProbeResult("it needs a reset to take bad memory out of use")
+        return ProbeResult(reset_ruled_out=action is not None)
 
     def common_ancestor(self, other: "Handle") -> int | None:
         level: int | None = self._ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, other._device)

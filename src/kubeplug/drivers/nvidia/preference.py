@@ -28,7 +28,7 @@ def link_scores(gpus: Sequence[Gpu], pcie_levels: Mapping[frozenset[str], int]) 
 
 
 def best_connected(scores: Matrix, required: Sequence[int], size: int) -> list[int]:
-    """The `size` GPUs, `required` among them, whose pairs score most.
+    """Picks the `size` GPUs, `required` among them, whose pairs score most.
 
     Among equals, it takes those with the weakest links to the rest, which keeps good groups for later pods.
     """
@@ -87,7 +87,7 @@ def _search(scores: Matrix, required: Sequence[int], free: Sequence[int], wanted
 
 
 def _subset_sums(values: Sequence[int]) -> list[int]:
-    """Item n is the sum of the values whose bits are set in n."""
+    """Returns a list whose item n is the sum of the values whose bits are set in n."""
     sums = [0]
     for value in values:
         sums += [total + value for total in sums]
@@ -95,7 +95,7 @@ def _subset_sums(values: Sequence[int]) -> list[int]:
 
 
 def packed(choice: Choice) -> list[str]:
-    """Fills the busiest device first, which keeps the others whole."""
+    """Ranks the replicas of the busiest device first, which keeps the others whole."""
     free = Counter(device.id for id, device in choice.available.items() if id not in choice.required)
     order = {id: place for place, id in enumerate(free)}
 

@@ -36,7 +36,7 @@ class _Copy(_Record):
 Stored = TypeVar("Stored", bound=_Record)
 
 
-class Records:
+class FaultRecords:
     """Reads and writes the files. Serving GPUs matters more than remembering them, so nothing here raises."""
 
     def __init__(self, directory: Path, state_directory: Path | None = None) -> None:

@@ -8,14 +8,14 @@ from itertools import combinations
 from threading import Event
 
 from kubeplug.drivers.nvidia import nvml
-from kubeplug.drivers.nvidia.files import Host
-from kubeplug.drivers.nvidia.hardware import Condition, Gpu, Xid
-from kubeplug.drivers.nvidia.health import Policy
+from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.hardware import Gpu, ProbeResult, Xid
+from kubeplug.drivers.nvidia.health import HealthPolicy
 
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 1.0
 _MOST_XIDS_AT_ONCE = 100  # A storm must not hold a probe's result back.
-_TURNS = 64
+_PROBE_SLOTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Reading:
 
     uuid: str | None = None
     gpu: Gpu | None = None
-    condition: Condition = field(default_factory=Condition)
+    condition: ProbeResult = field(default_factory=ProbeResult)
     error: str | None = None
     """Why there is no `gpu`. With neither, the attempt has not come back."""
     lacks_events: bool = False
@@ -32,16 +32,16 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Watchers:
-    """Each method is the whole life of one thread."""
+class NvmlThreads:
+    """The threads' work. Each public method is one thread's target, and ends when `stopping` is set."""
 
-    host: Host
+    host: HostFiles
     interval: float
-    policy: Policy
+    policy: HealthPolicy
     stopping: Event = field(default_factory=Event)
 
     def count_gpus(self, report: Callable[[int | str], None]) -> None:
-        """Reports how many there are, or why NVML cannot tell, until a late kernel driver has loaded and after."""
+        """Reports the number of GPUs, or why NVML cannot tell. It goes on, as a kernel driver may load late."""
         delay = _FIRST_RETRY
         while not self.stopping.is_set():
             try:
@@ -58,45 +58,46 @@ class Watchers:
             self.stopping.wait(delay)
             delay = min(delay * 2, _LONGEST_RETRY)
 
-    def watch_gpu(self, index: int, report: Callable[[Reading], None], alarm: Callable[[str, Xid], None]) -> None:
+    def watch_gpu(self, index: int, report: Callable[[Reading], None], report_xid: Callable[[str, Xid], None]) -> None:
+        """Reports a reading of one GPU at each interval, and each Xid at once."""
         while not self.stopping.is_set():
             uuid = None
             try:
                 with nvml.session(self.host.library()):
                     handle = nvml.Handle(index)
                     uuid = handle.uuid
-                    self._follow(handle, report, alarm)
+                    self._follow(handle, report, report_xid)
             except Exception as error:
                 report(Reading(uuid=uuid, error=nvml.explain(error)))
                 self.stopping.wait(self.interval)
 
     def _follow(
-        self, handle: nvml.Handle, report: Callable[[Reading], None], alarm: Callable[[str, Xid], None]
+        self, handle: nvml.Handle, report: Callable[[Reading], None], report_xid: Callable[[str, Xid], None]
     ) -> None:
         # Listening starts before the first probe, and outlasts one that fails, so no Xid can fall between two.
         with handle.xids() if self.policy.counts_any else nullcontext() as next_xid:
             # Threads that probe together fight for the interpreter's lock at each call, so they take turns.
-            rest = self.interval * (1 - (handle.index % _TURNS + 1) / (2 * _TURNS))
+            rest = self.interval * (1 - (handle.index % _PROBE_SLOTS + 1) / (2 * _PROBE_SLOTS))
             while not self.stopping.is_set():
                 reading = self._read(handle, lacks_events=self.policy.counts_any and not next_xid)
                 # A GPU must not look sound for a moment if an Xid is waiting, or if its events are broken.
                 for _ in range(_MOST_XIDS_AT_ONCE):
                     if not (next_xid and (event := next_xid(0))):
                         break
-                    alarm(*event)
+                    report_xid(*event)
                 report(reading)
                 due, rest = time.monotonic() + rest, self.interval
                 while (left := due - time.monotonic()) > 0 and not self.stopping.is_set():
                     if next_xid is None:
                         self.stopping.wait(left)
                     elif event := next_xid(left):
-                        alarm(*event)
+                        report_xid(*event)
 
     def _read(self, handle: nvml.Handle, *, lacks_events: bool) -> Reading:
         started = time.monotonic()
         try:
-            gpu = self.host.placed(handle.describe())
-            condition = Condition() if self.policy.ignores_probes else handle.probe()
+            gpu = self.host.with_topology(handle.describe())
+            condition = ProbeResult() if self.policy.ignores_probes else handle.probe()
         except Exception as error:
             return Reading(uuid=handle.uuid, error=nvml.explain(error))
         return Reading(uuid=gpu.uuid, gpu=gpu, condition=condition, lacks_events=lacks_events, started=started)
