@@ -6,6 +6,9 @@ import platform
 import subprocess
 import sys
 
+from benchmarks.against import compare
+from tests.support.revisions import NoSuchRevision
+
 ANYWHERE = ["device_plugin", "nvidia", "scale", "host", "node"]
 ON_THE_LAB = ["dra", "dra_scale", "api_load", "handover"]
 PEER_OPTIONS = {"device_plugin": ["generic-device-plugin"], "nvidia": ["nvidia-device-plugin", "nvml"]}
@@ -17,15 +20,30 @@ def main():
     for options in PEER_OPTIONS.values():
         for option in options:
             parser.add_argument(f"--{option}", dest=option, metavar="PATH")
+    parser.add_argument("--against", metavar="REVISION", help="measure that revision and today's code in turns")
+    parser.add_argument("--quick", action="store_true", help="with --against: few samples, and no slow measures")
+    parser.add_argument("--turns", type=int, default=4, help="with --against: for each side, at least 4, the default")
     given = vars(parser.parse_args())
+    if given["turns"] < 4:
+        parser.error("--turns must be at least 4, or noise cannot be told from a change")
+    if given["quick"] and not given["against"]:
+        parser.error("--quick needs --against")
+    if given["against"] and any(given[option] for options in PEER_OPTIONS.values() for option in options):
+        parser.error("--against takes no peers; run them on their own")
     if unknown := set(given["names"]) - {*ANYWHERE, *ON_THE_LAB}:
         parser.error(f"no benchmark is named {min(unknown)}")
     if not given["names"] and os.geteuid():
         print(f"Leaving out {', '.join(ON_THE_LAB)}, which need root and the lab of `make test-cluster`.")
     load = os.getloadavg()[0]
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores, load {load:.1f}")
+    names = given["names"] or ANYWHERE + (ON_THE_LAB if os.geteuid() == 0 else [])
+    if given["against"]:
+        try:
+            return not compare(given["against"], names, given["turns"], given["quick"])
+        except NoSuchRevision as error:
+            parser.error(str(error))
     failed = False
-    for name in given["names"] or ANYWHERE + (ON_THE_LAB if os.geteuid() == 0 else []):
+    for name in names:
         print(f"\n== {name}", flush=True)
         peers = [f"--{option}={given[option]}" for option in PEER_OPTIONS.get(name, ()) if given[option]]
         failed |= subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *peers], check=False).returncode != 0

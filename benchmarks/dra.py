@@ -22,7 +22,6 @@ from pathlib import Path
 
 from benchmarks.report import print_comparison
 from benchmarks.usage import cpu_seconds, resident_mib
-from kubeplug.drivers.simulated import Simulated
 from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.proto import dra_pb2
@@ -33,11 +32,6 @@ from tests.support.waiting import until
 DEVICES = 1000
 GPU, DRIVER = "example.com/gpu", "gpu.example.com"
 REST = 1.2  # The publisher backs off from changes that are less than a second apart.
-
-
-class Releasing(Simulated):
-    async def release(self, grant):
-        pass
 
 
 def milliseconds(action):
@@ -99,11 +93,14 @@ def time_recovery(cluster, wipe):
     raise AssertionError("the slices did not come back")
 
 
-def measure_recovery(cluster, devices):
+def measure_recovery(cluster, devices, quick):
     wipe = partial(cluster.api, "DELETE", claims.dra_path(cluster, "resourceslices"))
+    causes = (
+        [("a wipe", wipe, 1)] if quick else [("a wipe", wipe, 5), ("a new kubelet's wipe", cluster.restart_kubelet, 3)]
+    )
     return {
         f"{devices:,} devices are back after {cause}, ms": [time_recovery(cluster, action) for _ in range(rounds)]
-        for cause, action, rounds in [("a wipe", wipe, 5), ("a new kubelet's wipe", cluster.restart_kubelet, 3)]
+        for cause, action, rounds in causes
     }
 
 
@@ -113,10 +110,11 @@ def time_health(cluster, overrides, word):
     return milliseconds(lambda: until(lambda: list(cluster.device_health("app").values()) == [word], 120, None, 0.02))
 
 
-def measure(cluster, rounds):
+def measure(cluster, rounds, env, quick=False):
+    """`quick` leaves out what waits for the kubelet."""
     overrides = cluster.directory / "overrides"
     driver = {"use": "simulated", "options": {"count": DEVICES, "overrides": str(overrides)}}
-    with claims.serving(cluster, "--driver", json.dumps(driver)) as plugin:
+    with claims.serving(cluster, "--driver", json.dumps(driver), env=env) as plugin:
         socket = plugin_socket(cluster)
         results = {"resident after the start, MiB": [resident_mib(plugin.pid)]}
         allocated = allocated_claims(cluster, rounds)
@@ -126,20 +124,27 @@ def measure(cluster, rounds):
         results["prepare, ms"] = asyncio.run(time_calls(socket, dra_methods.PREPARE, allocated))
         results["the plugin's CPU for each, ms"] = [(cpu_milliseconds(plugin.pid) - before) / rounds]
         results["unprepare, ms"] = asyncio.run(time_calls(socket, dra_methods.UNPREPARE, allocated))
-        results |= measure_recovery(cluster, DEVICES)
-        claims.create_claim(cluster, "gpu", claims.request(GPU))
-        claims.run_pod(cluster, "app", "gpu")
-        words = ["Unhealthy", "Healthy"] * 2
-        results["health is in the pod's status, ms"] = [time_health(cluster, overrides, word) for word in words]
+        results |= measure_recovery(cluster, DEVICES, quick)
+        if not quick:
+            claims.create_claim(cluster, "gpu", claims.request(GPU))
+            claims.run_pod(cluster, "app", "gpu")
+            words = ["Unhealthy", "Healthy"] * 2
+            results["health is in the pod's status, ms"] = [time_health(cluster, overrides, word) for word in words]
         results["resident at the peak, MiB"] = [resident_mib(plugin.pid, "VmHWM")]
-    driver["use"] = f"{__file__}:Releasing"
-    unseen = {"KUBEPLUG_PLUGIN_DIRECTORY": "/unmounted", "PYTHONPATH": str(Path(__file__).parents[1])}
+    driver["use"] = f"{Path(__file__).with_name('releasing.py')}:Releasing"
+    unseen = env | {"KUBEPLUG_PLUGIN_DIRECTORY": "/unmounted"}
     with claims.serving(cluster, "--driver", json.dumps(driver), env=unseen):
         socket, allocated = plugin_socket(cluster), allocated_claims(cluster, rounds)
         results["prepare in the slowest case, ms"] = asyncio.run(time_calls(socket, dra_methods.PREPARE, allocated))
         asyncio.run(time_calls(socket, dra_methods.UNPREPARE, allocated))
-    with claims.serving(cluster, "--driver", "simulated"):
-        return results | measure_recovery(cluster, 8)
+    if not quick:
+        with claims.serving(cluster, "--driver", "simulated", env=env):
+            results |= measure_recovery(cluster, 8, quick)
+    return results
+
+
+def turn(revision, run):
+    return measure(run.cluster, 15 if run.quick else 50, revision.env, run.quick)
 
 
 def main(arguments=None):
@@ -147,7 +152,7 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=100, help="claims to prepare")
     rounds = parser.parse_args(arguments).rounds
     with Cluster.started() as cluster, redirect_stdout(None):
-        results = measure(cluster, rounds)
+        results = measure(cluster, rounds, {})
     print_comparison({"kubeplug": results})
 
 

@@ -82,11 +82,11 @@ class Trial:
         self.results[f"{measure}, CPU ms"].append(cpu_milliseconds(self._pid) - cpu)
 
 
-def measure(cluster, devices, at_once, rounds):
-    overrides = cluster.directory / f"overrides-{devices}"
+def measure(cluster, devices, at_once, rounds, env=None):
+    (overrides := cluster.directory / f"overrides-{devices}").unlink(missing_ok=True)
     driver = {"use": "simulated", "options": {"count": devices, "overrides": str(overrides)}}
     started = time.perf_counter()
-    with cluster.kubeplug("run", "--api", "dra", "--driver", json.dumps(driver)) as plugin:
+    with cluster.kubeplug("run", "--api", "dra", "--driver", json.dumps(driver), env=env) as plugin:
         try:
             cluster.wait(lambda: "published" in plugin.log, lambda: plugin.log)
             results = {
@@ -99,6 +99,15 @@ def measure(cluster, devices, at_once, rounds):
             return results | trial.results | {"resident at the peak, MiB": [resident_mib(plugin.pid, "VmHWM")]}
         finally:
             claims.clean_up(cluster, plugin)
+
+
+def turn(revision, run):
+    return {
+        f"{name}: {key}": samples
+        for name, size in list(SIZES.items())[: 1 if run.quick else None]
+        for key, samples in measure(run.cluster, *size, 1, revision.env).items()
+        if key != "prepares that it overtook"  # More is better.
+    }
 
 
 def main(arguments=None):

@@ -14,6 +14,7 @@ import statistics
 import tempfile
 import time
 from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
 
 from benchmarks.report import percentile
@@ -59,7 +60,7 @@ def print_scans(root, rounds):
         print(f"{kind:<16}{small:>8.1f}{large:>8.1f}{large / small:>8.1f}")
 
 
-async def time_plugs(root, group, present, rounds):
+async def time_plugs(root, group, present, rounds, kubeplug=KUBEPLUG):
     machine = populate(root / "host", present)
     plug(machine, present)
     node = machine.path(f"/dev/ttyUSB{present}")
@@ -67,7 +68,7 @@ async def time_plugs(root, group, present, rounds):
     samples = []
     async with Kubelet(root) as kubelet:
         await kubelet.start(pod_resources=True)
-        with redirect_stdout(None), Process(*KUBEPLUG, "run", "--driver=host", *flags):
+        with redirect_stdout(None), Process(*kubeplug, "run", "--driver=host", *flags):
             plugin = await kubelet.plugin("devic.es/x")
 
             def healthy():
@@ -82,6 +83,22 @@ async def time_plugs(root, group, present, rounds):
                 await kubelet.until(lambda: healthy() == present + 1)
                 samples.append((plugin.listed_at[-1] - started) * 1000)
     return samples
+
+
+def turn(revision, run):
+    results = {}
+    for size in SIZES:
+        if not (root := run.directory / f"host-{size}").exists():
+            populate(root, size)
+        drivers = f"((kind, Machine(Path({str(root)!r})).driver(resource(group))) for kind, group in GROUPS.items())"
+        scans = f"{{kind: [time_scan(driver, {size}) for _ in range(3)] for kind, driver in {drivers}}}"
+        if size == SIZES[-1] or not run.quick:
+            results |= {f"scan {size:,} {kind}, ms": ms for kind, ms in run.evaluate(revision, "host", scans).items()}
+    for kind, present in [("usb", SIZES[0])] if run.quick else product(("paths", "usb"), (4, SIZES[0])):
+        with tempfile.TemporaryDirectory(prefix="kp") as root:
+            plugs = time_plugs(Path(root), GROUPS[kind], present, 5, revision.kubeplug)
+            results[f"plug to list, {kind}, {present} present, ms"] = asyncio.run(plugs)
+    return results
 
 
 def main(arguments=None):

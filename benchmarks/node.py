@@ -72,6 +72,15 @@ def sample(rounds, measure, *arguments):
     return [once() for _ in range(rounds)]
 
 
+def turn(revision, run):
+    calls = {
+        "process start to serving, ms": "sample(2, time_start)",
+        "restart with recovery, ms": "sample(2, time_restart)",
+        "1,000 devices, 10 plugins, CPU ms": "sample(3, time_growth, 10)",
+    } | ({} if run.quick else {"10,000 devices, 100 plugins, CPU ms": "sample(2, time_growth, 100)"})
+    return dict(zip(calls, run.evaluate(revision, "node", f"[{', '.join(calls.values())}]"), strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)

@@ -1,6 +1,6 @@
 """The `nvidia` driver beside NVIDIA's device plugin, on one NVML library with 8 GPUs.
 
-Both talk to the same neutral kubelet (benchmarks/kubelet.py), which takes all the
+Both talk to the same neutral kubelet (tests/support/kubelet.py), which takes all the
 times. A restart's time runs from the new socket to the first list. An Xid's runs from the write that the library turns
 into an event to the list that shows it; each process gets one Xid for each GPU. Faults are 0.3 s apart.
 
@@ -10,6 +10,7 @@ a mount namespace where that is a temporary directory.
 """
 
 import argparse
+import asyncio
 import random
 import tempfile
 import time
@@ -17,13 +18,14 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-from benchmarks.device_plugin import repeat, time_restart, time_start
-from benchmarks.kubelet import Kubelet
+from benchmarks.device_plugin import AUTHORITY, repeat, time_calls, time_restart, time_start
 from benchmarks.report import print_comparison
 from benchmarks.usage import cost_at_rest
 from kubeplug.drivers.nvidia.hardware import Gpu
 from kubeplug.drivers.nvidia.preference import best_connected, link_scores
+from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from tests.drivers.nvidia import standin
+from tests.support.kubelet import Kubelet
 from tests.support.processes import KUBEPLUG, Process
 
 GPU = "nvidia.com/gpu"
@@ -51,38 +53,52 @@ def start(command, root, library, machine):
     return Process("unshare", "--map-root-user", "--mount", "--net", "sh", "-c", SEAL, root, *command, env=environment)
 
 
-def time_xid(kubelet, machine, gpus):
-    plugin, gpu, started = kubelet.plugin(GPU), next(gpus), time.perf_counter()
+async def time_xid(kubelet, machine, gpus):
+    plugin, gpu, started = await kubelet.plugin(GPU), next(gpus), time.perf_counter()
     machine.xid(gpu, 79)
-    kubelet.until(lambda: plugin.health[machine.uuids[gpu]] == "Unhealthy")
+    await kubelet.until(lambda: plugin.health[machine.uuids[gpu]] == "Unhealthy")
     return plugin.listed_at[-1] - started
 
 
-def time_preferences(kubelet, size):
-    return [kubelet.plugin(GPU).time_prefer(size) * 1000 for _ in range(ROUNDS)]
+async def time_preferences(kubelet, size):
+    plugin, request = await kubelet.plugin(GPU), pb.PreferenceRequest()
+    request.containers.add(available_ids=sorted(plugin.health), size=size)
+    return time_calls(kubelet, plugin, "GetPreferredAllocation", [request] * ROUNDS)
 
 
-def measure(command, root, library, scripted):
-    machine = make_machine(root / "eight", library, 8)
-    launch = partial(start, command, root, library, machine)
-    with Kubelet(root) as kubelet:
-        results = {"process start to list, ms": repeat(10, time_start, kubelet, launch, GPU)}
-        kubelet.restart()
-        with launch() as process:
-            kubelet.plugin(GPU)
-            results |= cost_at_rest(process.pid)
-            results["kubelet restart to list, ms"] = repeat(ROUNDS, time_restart, kubelet, GPU)
-            results["prefer 4 of 8, ms"] = time_preferences(kubelet, 4)
-        if scripted:
-            results["Xid to Unhealthy list, ms"] = []
-            for _ in range(3):
-                kubelet.restart()
+async def measure(command, nvml=None, *, restarts=ROUNDS, starts=10, xids=24, idle_seconds=20):
+    with tempfile.TemporaryDirectory(prefix="kp") as directory:
+        root = Path(directory)
+        library = nvml.absolute() if nvml else standin.build(root)
+        machine = make_machine(root / "eight", library, 8)
+        launch = partial(start, command, root, library, machine)
+        async with Kubelet(root, AUTHORITY) as kubelet:
+            results = {"process start to list, ms": await repeat(starts, time_start, kubelet, launch, GPU)}
+            await kubelet.restart()
+            with launch() as process:
+                await kubelet.plugin(GPU)
+                results |= await cost_at_rest(process.pid, idle_seconds)
+                results["kubelet restart to list, ms"] = await repeat(restarts, time_restart, kubelet, GPU)
+                results["prefer 4 of 8, ms"] = await time_preferences(kubelet, 4)
+            if nvml:
+                return results
+            results["Xid to Unhealthy list, ms"] = samples = []
+            for sent in range(0, xids, 8):
+                await kubelet.restart()
                 with launch():
-                    kubelet.plugin(GPU)
-                    results["Xid to Unhealthy list, ms"] += repeat(8, time_xid, kubelet, machine, iter(range(8)))
-            kubelet.restart()
+                    await kubelet.plugin(GPU)
+                    samples += await repeat(min(8, xids - sent), time_xid, kubelet, machine, iter(range(8)))
+            await kubelet.restart()
             with start(command, root, library, make_machine(root / "sixteen", library, 16)):
-                results["prefer 8 of 16, ms"] = time_preferences(kubelet, 8)
+                return results | {"prefer 8 of 16, ms": await time_preferences(kubelet, 8)}
+
+
+def turn(revision, run):
+    quick = {"restarts": 2, "starts": 1, "xids": 2, "idle_seconds": 1}
+    sizes = quick if run.quick else {"restarts": 7, "starts": 3, "xids": 8}
+    results = asyncio.run(measure([*revision.kubeplug, "run", "--driver=nvidia"], **sizes))
+    if not run.quick:
+        results["slowest choice among 16, ms"] = [run.evaluate(revision, "nvidia", "slowest_choice_among_16()")]
     return results
 
 
@@ -110,12 +126,8 @@ def main():
     commands = {"kubeplug": [*KUBEPLUG, "run", "--driver=nvidia"]}
     if options.nvidia_device_plugin:
         commands["NVIDIA's plugin"] = [options.nvidia_device_plugin.absolute(), "--device-discovery-strategy=nvml"]
-    results = {}
-    for name, command in commands.items():
-        with tempfile.TemporaryDirectory() as directory, redirect_stdout(None):
-            root = Path(directory)
-            library = options.nvml.absolute() if options.nvml else standin.build(root)
-            results[name] = measure(command, root, library, not options.nvml)
+    with redirect_stdout(None):
+        results = {name: asyncio.run(measure(command, options.nvml)) for name, command in commands.items()}
     print_comparison(results)
     print(f"kubeplug's slowest choice among 16 GPUs, of any size, with no RPC: {slowest_choice_among_16():.1f} ms")
 

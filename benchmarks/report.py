@@ -7,15 +7,15 @@ def percentile(samples, fraction):
     return sorted(samples)[min(len(samples) - 1, int(len(samples) * fraction))]
 
 
-def _number(value):
+def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _cell(samples):
     if not samples:
         return "never"
-    median = _number(statistics.median(samples))
-    return median if len(samples) == 1 else f"{median} (p99 {_number(percentile(samples, 0.99))}, n={len(samples)})"
+    median = number(statistics.median(samples))
+    return median if len(samples) == 1 else f"{median} (p99 {number(percentile(samples, 0.99))}, n={len(samples)})"
 
 
 def print_comparison(results):
@@ -29,9 +29,13 @@ def print_comparison(results):
             comparable = theirs and samples and statistics.median(samples)
             row += [
                 _cell(theirs),
-                _number(statistics.median(theirs) / statistics.median(samples)) if comparable else "-",
+                number(statistics.median(theirs) / statistics.median(samples)) if comparable else "-",
             ]
         rows.append(row)
+    print_table(rows)
+
+
+def print_table(rows):
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

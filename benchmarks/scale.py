@@ -6,12 +6,13 @@ so that they meet the same noise; a ratio of 10 is linear.
 """
 
 import argparse
+import asyncio
 import json
 import time
 from collections import defaultdict
 from contextlib import redirect_stdout
 
-from benchmarks.device_plugin import REST, machine
+from benchmarks.device_plugin import REST, machine, restart
 from benchmarks.report import print_comparison
 from benchmarks.usage import cpu_seconds, resident_mib
 from tests.support.processes import KUBEPLUG, Process
@@ -29,26 +30,34 @@ def write_config(root, resources, each):
     return config
 
 
-def measure(resources, each):
-    def all_listed_at():
-        return max(kubelet.plugin(f"example.com/r{number}").listed_at[0] for number in range(resources))
+async def measure(kubeplug, resources, each):
+    async def all_listed_at():
+        return max([(await kubelet.plugin(f"example.com/r{number}")).listed_at[0] for number in range(resources)])
 
-    with machine() as kubelet:
+    async with machine() as kubelet:
         flags = f"--config={write_config(kubelet.root, resources, each)}", f"--plugin-directory={kubelet.directory}"
         started = time.perf_counter()
-        with Process(*KUBEPLUG, "run", *flags) as process:
-            results = {"process start to all lists, ms": (all_listed_at() - started) * 1000}
-            time.sleep(REST)
+        with Process(*kubeplug, "run", *flags) as process:
+            results = {"process start to all lists, ms": (await all_listed_at() - started) * 1000}
+            await asyncio.sleep(REST)
             before = cpu_seconds(process.pid)
-            kubelet.restart()
-            results["kubelet restart to all lists, ms"] = (all_listed_at() - kubelet.started_at) * 1000
+            await restart(kubelet)
+            results["kubelet restart to all lists, ms"] = (await all_listed_at() - kubelet.started_at) * 1000
             results["CPU for that restart, ms"] = (cpu_seconds(process.pid) - before) * 1000
-            time.sleep(REST)
-            plugin, started = kubelet.plugin("example.com/r0"), time.perf_counter()
+            await asyncio.sleep(REST)
+            plugin, started = await kubelet.plugin("example.com/r0"), time.perf_counter()
             (kubelet.root / "dev/r0/new").touch()
-            kubelet.until(lambda: len(plugin.health) > each)
+            await kubelet.until(lambda: len(plugin.health) > each)
             results["hot-plug to list, ms"] = (plugin.listed_at[-1] - started) * 1000
             return results, resident_mib(process.pid)
+
+
+def turn(revision, run):
+    results = {}
+    for name, size in list(SIZES.items())[: 1 if run.quick else None]:
+        times, memory = asyncio.run(measure(revision.kubeplug, *size))
+        results |= {f"{name}: {key}": [value] for key, value in (times | {"resident memory, MiB": memory}).items()}
+    return results
 
 
 def main():
@@ -57,10 +66,10 @@ def main():
     rounds = parser.parse_args().rounds
     results = {name: defaultdict(list) for name in SIZES}
     with redirect_stdout(None):
-        _, smallest = measure(1, 1)
+        _, smallest = asyncio.run(measure(KUBEPLUG, 1, 1))
         for _ in range(rounds):
             for name, size in SIZES.items():
-                times, memory = measure(*size)
+                times, memory = asyncio.run(measure(KUBEPLUG, *size))
                 for key, value in (times | {"memory beyond one device, MiB": memory - smallest}).items():
                     results[name][key].append(value)
     print_comparison(results)

@@ -1,9 +1,8 @@
 """What a process costs, from /proc."""
 
+import asyncio
 import time
 from pathlib import Path
-
-IDLE_SECONDS = 20
 
 
 def _fields(status):
@@ -25,11 +24,11 @@ def cpu_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)  # clock_getcpuclockid(3), which Python lacks.
 
 
-def cost_at_rest(pid):
-    time.sleep(1)
+async def cost_at_rest(pid, seconds):
+    await asyncio.sleep(1)
     before = context_switches(pid)
-    time.sleep(IDLE_SECONDS)
+    await asyncio.sleep(seconds)
     return {
-        f"context switches in {IDLE_SECONDS} idle s": [context_switches(pid) - before],
+        f"context switches in {seconds} idle s": [context_switches(pid) - before],
         "resident memory, MiB": [resident_mib(pid)],
     }
