@@ -13,7 +13,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kubeplug demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal
+	$(BIN)/pytest --numprocesses=$(WORKERS) --maxschedchunk=1
 
 lab:
 	tests/cluster/lab/install

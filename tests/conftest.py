@@ -19,6 +19,10 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all the imported modules again.
+
+
 @pytest.fixture
 def root():
     """A kubelet's root directory. `tmp_path` is too long for sockets."""
