@@ -8,7 +8,7 @@ from kubeplug import DeviceNode, Edits
 from kubeplug.node import Node, Role
 from kubeplug.node.layout import Layout
 from kubeplug.testing import StubDevice, StubPlugin
-from tests.node.sides import Real, manifest
+from tests.support.sides import Real, manifest
 
 RICH, BARE, EMPTY = "checkpoint.test/rich", "checkpoint.test/bare", "checkpoint.test/empty"
 POD = manifest("stored", [("first", {RICH: 1, BARE: 1}, Role.APP), ("second", {RICH: 2}, Role.APP)])

@@ -7,7 +7,7 @@ import pytest
 
 from kubeplug.node import Node, Timers
 from tests.node.parity import EXPECTED, play_all
-from tests.node.sides import Embedded, Real
+from tests.support.sides import Embedded, Real
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from kubeplug.wire.client import dial
 from kubeplug.wire.proto import podresources_pb2 as pb
 from kubeplug.wire.rpc import RpcError
 from tests.node.parity_stage import play
-from tests.node.sides import PROBED_NODE, placed
+from tests.support.sides import PROBED_NODE, placed
 
 ACTS = {None: [], "restart": [], "reboot": []}
 EXPECTED = {}

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from kubeplug.node import Role
 from kubeplug.testing import StubPlugin
 from kubeplug.wire.rpc import RpcError
-from tests.node.sides import manifest
+from tests.support.sides import manifest
 
 
 class Stage:

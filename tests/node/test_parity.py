@@ -2,7 +2,7 @@ import pytest
 
 from kubeplug.node import Node, Timers
 from tests.node.parity import EXPECTED, play_all
-from tests.node.sides import Embedded
+from tests.support.sides import Embedded
 
 
 @pytest.mark.racy

@@ -8,9 +8,9 @@ from kubeplug.wire import methods
 from kubeplug.wire.proto import podresources_pb2 as pb
 from tests.cluster import claims
 from tests.cluster.harness import NODE
-from tests.node import sides
 from tests.node.dra.stub import BETA, HEALTH_V1, V1, DraStub
 from tests.node.parity_stage import play
+from tests.support import sides
 
 
 class Embedded(sides.Embedded):
