@@ -14,6 +14,19 @@ from kubeplug.wire.client import dial
 from kubeplug.wire.proto import podresources_pb2
 
 OPENS_FUSE = "exec 3<>/dev/fuse"
+# Registers once and knows nothing of other instances, as most plugins do. The root is the lab's: it runs on that node.
+STRANGER = """
+import asyncio, signal
+from kubeplug.testing import StubPlugin
+
+async def main():
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    async with StubPlugin("/var/lib/kubelet", "stranger.test/fuse", ["theirs"], socket="stranger.sock"):
+        await stop.wait()
+
+asyncio.run(main())
+"""
 
 
 def fuse(domain, count=4):
@@ -82,7 +95,7 @@ def test_allocatable_is_whole_after_overlapping_upgrades(cluster):
 
 def test_we_return_whichever_way_a_plugin_that_takes_no_lock_overlaps_us(cluster):
     """The kubelet closes the newest connection when any stream of the resource ends."""
-    stranger = sys.executable, Path(__file__).with_name("stranger_plugin.py"), "stranger.test/fuse"
+    stranger = sys.executable, "-c", STRANGER
     with cluster.start(*stranger) as earlier:
         cluster.wait_for_resource("stranger.test/fuse", 1)
         with cluster.kubeplug(*fuse("stranger.test")) as plugin:

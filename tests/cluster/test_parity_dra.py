@@ -8,7 +8,8 @@ import pytest
 from kubeplug.node import Node
 from kubeplug.node.kubelet.dramanager.checkpoint import encode
 from tests.cluster import claims
-from tests.node.dra.parity import EXPECTED, Real, play_all
+from tests.node.dra.parity import EXPECTED, play_all
+from tests.support.sides import Real
 
 
 class Handover(Real):

@@ -9,17 +9,16 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
-from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 from kubeplug.cluster.http import connect
 from kubeplug.errors import KubeplugError
 from kubeplug.node import Node
 from kubeplug.node.api_server import private_api_server
-from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.node.releases import Timers
 from kubeplug.system.tasks import background
 from tests.soak.disk import Disk, back_door, in_own_namespace
 from tests.soak.proxy import Proxy
-from tests.soak.target import DRIVER, PodState, Target
+from tests.soak.target import DRIVER, PodState, Target, unless_equal
+from tests.support import sides
 from tests.support.processes import KUBEPLUG, Process
 
 
@@ -46,7 +45,7 @@ class Embedded(Target):
         self._spawn = await stack.enter_async_context(background())
         self.root = back_door(root, stack)
         self.cdi_directory = back_door(root / "cdi", stack) if self.options.needs_disk and self.dra else root / "cdi"
-        self.start_kubelet, self.stop_kubelet = node.start_kubelet, node.stop_kubelet
+        self.side = sides.Embedded(node)
 
     async def _start_api_server(self, stack):
         kubeconfig = await stack.enter_async_context(private_api_server())
@@ -67,18 +66,14 @@ class Embedded(Target):
         for endpoint in self._node.kubelet.drivers.endpoints(DRIVER) if self.dra else self._node.registrations[-3:]:
             endpoint.drop()
 
-    async def delete_slices(self):
-        await self._node.cluster.delete_all(RESOURCE_SLICES, fields=slices_of(self._node.node_name))
-
     async def wrong_offer(self, healthy):
-        if self.dra:
-            if not any(endpoint.connected for endpoint in self._node.kubelet.drivers.endpoints(DRIVER)):
-                return "the kubelet has no connection to the driver"
-            offered = {device.body["name"] for device in self._node.published if not is_tainted(device)}
-        else:
-            stock = self._node.kubelet.devices.state.resources.get(self.resource)
-            offered = set(stock.healthy if stock else ())
-        return None if offered == healthy else f"the node offers {sorted(offered)}, not {sorted(healthy)}"
+        if self.dra and not any(endpoint.connected for endpoint in self._node.kubelet.drivers.endpoints(DRIVER)):
+            return "the kubelet has no connection to the driver"
+        return await super().wrong_offer(healthy)
+
+    async def wrong_allocatable(self, healthy):
+        devices = self._node.kubelet.devices.state.resources.get(self.resource)
+        return unless_equal(set(devices.healthy if devices else ()), healthy)
 
     async def create_pod(self, name, count):
         self._node.submit({self.resource: count}, name)
@@ -104,7 +99,7 @@ class Embedded(Target):
         await changes.changed_from(changes.value, 0.003)
 
     async def diagnosis(self):
-        return "\n".join(map(str, self._node.events[-25:]))
+        return await self.side.last_events()
 
 
 async def _run(*command):

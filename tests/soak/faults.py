@@ -5,6 +5,7 @@ import signal
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from tests.soak.schedule import Kind
+from tests.soak.target import DRIVER
 
 KINDS = {}
 DISK_KINDS = "full-disk", "read-only-disk"
@@ -21,17 +22,17 @@ def fault(**traits):
 
 @fault(depth=0)
 async def kubelet_restart(rig, rng):
-    await rig.target.stop_kubelet()
+    await rig.target.side.stop_kubelet()
     if rng.random() < 0.6:
-        await rig.target.start_kubelet()
+        await rig.target.side.start_kubelet()
     yield
-    await rig.target.start_kubelet()
+    await rig.target.side.start_kubelet()
 
 
 @fault(depth=0, weight=4)
 async def deleted_directory(rig, rng):
     """No kubelet survives this, and one that loses its checkpoint gives devices out twice by itself."""
-    await rig.target.stop_kubelet()
+    await rig.target.side.stop_kubelet()
     directory = rig.target.socket_directory
     checkpoint = directory / "kubelet_internal_checkpoint"
     saved = checkpoint.read_bytes() if checkpoint.exists() else None
@@ -41,7 +42,7 @@ async def deleted_directory(rig, rng):
     if saved:
         checkpoint.write_bytes(saved)
     yield
-    await rig.target.start_kubelet()
+    await rig.target.side.start_kubelet()
 
 
 @fault()
@@ -137,7 +138,7 @@ async def api_outage(rig, rng):
 async def api_410(rig, rng):
     """The slices go while the watch is blind, so only a new list can tell."""
     with rig.target.proxy.expiring_watches(refuse_next=rng.randrange(2)):
-        await rig.target.delete_slices()
+        await rig.target.side.delete_slices(DRIVER)
         yield
 
 

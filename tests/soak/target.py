@@ -1,4 +1,4 @@
-"""What the embedded node and real Kubernetes have in common."""
+"""Where the soak runs: one of the two sides, set up so that its disks and its API server can be made to fail."""
 
 import json
 from dataclasses import dataclass
@@ -16,8 +16,12 @@ class PodState:
     hopeless: bool = False
 
 
+def unless_equal(offered, healthy):
+    return None if offered == healthy else f"the node offers {sorted(offered)}, not {sorted(healthy)}"
+
+
 class Target:
-    """`root` and `cdi_directory` are the node's directories as the soak sees them."""
+    """`root` and `cdi_directory` are the node's directories as the soak sees them. `side` is the node."""
 
     pace = 1
     """Multiplies the time for which a fault lasts."""
@@ -45,6 +49,13 @@ class Target:
         driver = json.dumps({"use": f"{Path(__file__).with_name('driver.py')}:Soak", "options": options})
         for_dra = ["--kubeconfig", self.kubeconfig, "--cdi-dir", cdi_directory] if self.dra else []
         return ["run", "--api", self.options.api, "--driver", driver, *for_dra]
+
+    async def wrong_offer(self, healthy):
+        if not self.dra:
+            return await self.wrong_allocatable(healthy)
+        slices = [found["spec"] for found in await self.side.slices() if found["spec"]["driver"] == DRIVER]
+        devices = [device for spec in slices for device in spec.get("devices") or ()]
+        return unless_equal({device["name"] for device in devices if not device.get("taints")}, healthy)
 
     def cdi_names(self):
         """By claim, from the kubelet's checkpoint."""

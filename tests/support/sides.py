@@ -1,20 +1,24 @@
-"""The embedded node and the real kubelet behind one interface, for the parity table."""
+"""The embedded node and the real kubelet behind one interface, for the parity tables and the soak."""
 
 import asyncio
 import os
 import time
 from collections import defaultdict
+from functools import partial
 
+from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 from kubeplug.node import Role
 from kubeplug.node.layout import Layout
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.proto import podresources_pb2 as pb
 from kubeplug.wire.rpc import RpcError, Status
+from tests.cluster import claims
 from tests.cluster.harness import IMAGE, NODE
 
 VARIABLES = ("A", "B", "STUB_DEVICES")
 PROBED_NODE = "/dev/probed"
+_KUBELET_IS_UP = "Starting Kubelet Plugin Manager"
 
 # The two sides word a rejection differently: the cause, the kubelet's words, and ours.
 CAUSES = [
@@ -73,6 +77,9 @@ class Side:
                 held[container.name] = placed(container.devices)
         return dict(held)
 
+    async def drivers_with_slices(self):
+        return {found["spec"]["driver"] for found in await self.slices()}
+
 
 def placed(devices):
     return sorted((*entry.device_ids, *(node.id for node in entry.topology.nodes)) for entry in devices)
@@ -88,6 +95,10 @@ class Embedded(Side):
     def __init__(self, node):
         self.node, self.root = node, node.root
         self.restart, self.reboot, self.delete = node.restart, node.reboot, node.delete
+        self.start_kubelet, self.stop_kubelet = node.start_kubelet, node.stop_kubelet
+
+    async def last_events(self):
+        return "\n".join(map(str, self.node.events[-25:]))
 
     async def resource(self, name):
         return self.node.capacity.get(name), self.node.allocatable.get(name)
@@ -112,12 +123,64 @@ class Embedded(Side):
         seen = {key: edits.env[key] for key in VARIABLES if key in edits.env}
         return seen | ({"node": f"{os.major(numbers[-1]):x}:{os.minor(numbers[-1]):x}"} if numbers else {})
 
+    async def publish(self, stub):
+        (self.root / "cdi" / f"{stub.name}.json").write_text(stub.spec())
+        await self.node.cluster.create(RESOURCE_SLICES, stub.slice(self.node.node_name))
+
+    async def slices(self):
+        return self.node.slices.objects
+
+    async def delete_slices(self, driver):
+        await self.node.cluster.delete_all(RESOURCE_SLICES, fields=slices_of(self.node.node_name, driver))
+
+    async def submit_with(self, pod, claim):
+        self.node.submit([claim, pod])
+
+    async def end(self, name):
+        if any(pod.key == name for pod in self.node.pods):
+            await self.node.delete(name)
+
+    async def status(self, name):
+        return {each.name: each.allocated_resources_status for each in self.node.pod(name).containers}
+
+    async def phase(self, name):
+        return self.node.pod(name).phase
+
 
 class Real(Side):
-    patience, interval = 60, 0.5
+    patience, interval = 60, 0.3
 
     def __init__(self, cluster):
         self.cluster, self.root = cluster, cluster.kubelet_root
+        self._kubelet_running = True
+
+    async def lab(self, *words):
+        await asyncio.to_thread(self.cluster.lab, *words)
+
+    async def api(self, *request):
+        return await asyncio.to_thread(self.cluster.api, *request)
+
+    async def dra_api(self, method, path, body=None):
+        return await self.api(method, await asyncio.to_thread(claims.dra_path, self.cluster, path), body)
+
+    async def last_events(self):
+        events = (await self.api("GET", "/api/v1/namespaces/default/events"))["items"]
+        events.sort(key=lambda event: int(event["metadata"]["resourceVersion"]))
+        return "\n".join(f"{event['involvedObject']['name']}: {event['message']}" for event in events[-15:])
+
+    async def stop_kubelet(self):
+        if self._kubelet_running:
+            self._kubelet_running = False
+            await self.lab("stop-kubelet")
+
+    async def start_kubelet(self):
+        """Waits for its sockets, so that a disk fault cannot keep it from starting."""
+        if not self._kubelet_running:
+            self._kubelet_running = True
+            log = partial(self.cluster.log, "kubelet")
+            before = len(log())
+            await self.lab("start-kubelet")
+            await asyncio.to_thread(self.cluster.wait, lambda: _KUBELET_IS_UP in log()[before:], lambda: log()[-3000:])
 
     async def restart(self):
         await asyncio.to_thread(self.cluster.restart_kubelet)
@@ -132,7 +195,7 @@ class Real(Side):
         return await asyncio.to_thread(self.cluster.resource, name)
 
     async def submit(self, pod):
-        await asyncio.to_thread(self.cluster.api, "POST", "/api/v1/namespaces/default/pods", pod)
+        await self.api("POST", "/api/v1/namespaces/default/pods", pod)
 
     async def _status(self, name):
         status = (await asyncio.to_thread(self.cluster.pod, name))["status"]
@@ -162,8 +225,38 @@ class Real(Side):
         async def read():
             try:
                 path = f"/api/v1/namespaces/default/pods/{name}/log?container={container}"
-                return await asyncio.to_thread(self.cluster.api, "GET", path)
+                return await self.api("GET", path)
             except ValueError:  # It has printed nothing yet.
                 return None
 
         return {key: value for key, value in (await self.until(read)).items() if value}
+
+    async def publish(self, stub):
+        write = f"mkdir -p /var/run/cdi && cat >/var/run/cdi/{stub.name}.json"
+        await asyncio.to_thread(self.cluster.lab, "exec", "sh", "-c", write, stdin=stub.spec())
+        selector = {"cel": {"expression": f'device.driver == "{stub.name}"'}}
+        await self.dra_api(
+            "POST", "deviceclasses", {"metadata": {"name": stub.name}, "spec": {"selectors": [selector]}}
+        )
+        await self.dra_api("POST", "resourceslices", stub.slice(NODE))
+
+    async def slices(self):
+        return await asyncio.to_thread(claims.slices, self.cluster)
+
+    async def delete_slices(self, driver):
+        await self.dra_api("DELETE", f"resourceslices?fieldSelector=spec.driver={driver}")
+
+    async def submit_with(self, pod, claim):
+        name = claim["metadata"]["name"]
+        if not await self.dra_api("GET", f"namespaces/default/resourceclaims/{name}"):
+            await self.dra_api("POST", "namespaces/default/resourceclaims", claim)
+        await self.submit(pod)
+
+    async def end(self, name):
+        await self.delete(name)
+
+    async def status(self, name):
+        return {each["name"]: each.get("allocatedResourcesStatus", []) for each in (await self._status(name))[1]}
+
+    async def phase(self, name):
+        return (await self._status(name))[0]["phase"]

@@ -1,70 +1,11 @@
 """DRA scenarios that must come out the same on the embedded node and on kubelet 1.34."""
 
-import asyncio
-
-from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Role
 from kubeplug.wire import methods
 from kubeplug.wire.proto import podresources_pb2 as pb
-from tests.cluster import claims
-from tests.cluster.harness import NODE
 from tests.node.dra.stub import BETA, HEALTH_V1, V1, DraStub
 from tests.node.parity_stage import play
 from tests.support import sides
-
-
-class Embedded(sides.Embedded):
-    async def publish(self, stub):
-        (self.root / "cdi" / f"{stub.name}.json").write_text(stub.spec())
-        await self.node.cluster.create(RESOURCE_SLICES, stub.slice(self.node.node_name))
-
-    async def drivers_with_slices(self):
-        return {found["spec"]["driver"] for found in self.node.slices.objects}
-
-    async def submit_with(self, pod, claim):
-        self.node.submit([claim, pod])
-
-    async def end(self, name):
-        if any(pod.key == name for pod in self.node.pods):
-            await self.node.delete(name)
-
-    async def status(self, name):
-        return {each.name: each.allocated_resources_status for each in self.node.pod(name).containers}
-
-    async def phase(self, name):
-        return self.node.pod(name).phase
-
-
-class Real(sides.Real):
-    interval = 0.2
-
-    async def _post(self, path, body):
-        await asyncio.to_thread(lambda: self.cluster.api("POST", claims.dra_path(self.cluster, path), body))
-
-    async def publish(self, stub):
-        write = f"mkdir -p /var/run/cdi && cat >/var/run/cdi/{stub.name}.json"
-        await asyncio.to_thread(self.cluster.lab, "exec", "sh", "-c", write, stdin=stub.spec())
-        selector = {"cel": {"expression": f'device.driver == "{stub.name}"'}}
-        await self._post("deviceclasses", {"metadata": {"name": stub.name}, "spec": {"selectors": [selector]}})
-        await self._post("resourceslices", stub.slice(NODE))
-
-    async def drivers_with_slices(self):
-        return {found["spec"]["driver"] for found in await asyncio.to_thread(claims.slices, self.cluster)}
-
-    async def submit_with(self, pod, claim):
-        name = claim["metadata"]["name"]
-        if not await asyncio.to_thread(lambda: self.cluster.api("GET", claims.claim_path(self.cluster, name))):
-            await self._post("namespaces/default/resourceclaims", claim)
-        await self.submit(pod)
-
-    async def end(self, name):
-        await self.delete(name)
-
-    async def status(self, name):
-        return {each["name"]: each.get("allocatedResourcesStatus", []) for each in (await self._status(name))[1]}
-
-    async def phase(self, name):
-        return (await self._status(name))[0]["phase"]
 
 
 async def driver(stage, **script):

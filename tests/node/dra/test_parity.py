@@ -1,7 +1,8 @@
 import pytest
 
 from kubeplug.node import Node, Timers
-from tests.node.dra.parity import EXPECTED, Embedded, play_all
+from tests.node.dra.parity import EXPECTED, play_all
+from tests.support.sides import Embedded
 
 
 @pytest.mark.racy
