@@ -144,3 +144,11 @@ def test_the_manuals_examples_pass(number):
     marks = getattr(example, "pytestmark", [])
     with SyncNode(**(marks[0].kwargs if marks else {})) as node:
         example(node)
+
+
+def test_a_wait_takes_its_own_timeout_or_else_the_nodes(node):
+    with pytest.raises(WaitTimeout, match=r"waited 0\.02 s"):
+        node.wait_for_allocatable("example.com/none", timeout=0.02)
+    node.timeout = 0.01
+    with pytest.raises(WaitTimeout, match=r"waited 0\.01 s"):
+        node.wait_for_allocatable("example.com/none")

@@ -21,6 +21,7 @@ from kubeplug.node import Node, WaitTimeout
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
+from kubeplug.node.readiness import device_plugin_problem, listing_endpoint
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
@@ -66,7 +67,7 @@ class Harness:
         await self._stack.aclose()
 
     async def reset(self) -> None:
-        """A new machine, with no plugin running."""
+        """Replaces the node with a new one, on which no plugin runs."""
         await self.aclose()
         root = self.environment.root
         shutil.rmtree(root, ignore_errors=True)
@@ -91,7 +92,7 @@ class Harness:
         return self.process
 
     async def wait_for_start(self, serving: Callable[[], bool] = bool) -> None:
-        """For an instance that may wait without a sign. A busy machine slows it down, so time alone cannot tell."""
+        """Waits until a new instance serves, ends or is idle. Time alone cannot tell, as the machine may be busy."""
 
         def shows() -> bool:
             return self.process.ended or serving()
@@ -110,7 +111,7 @@ class Harness:
         await self.node.wait_for(lambda: self.process.ended, None)
 
     async def terminate(self, process: Process) -> bool:
-        """As the kubelet ends a container. False if it took SIGKILL."""
+        """Sends SIGTERM and later SIGKILL, as the kubelet does. Returns whether SIGTERM was enough."""
         self.note("sending SIGTERM")
         process.terminate()
         obeyed = await self.wait(lambda: process.ended)
@@ -143,15 +144,14 @@ class Harness:
     # What the plugin serves now.
 
     def endpoint(self, resource: str) -> Endpoint | None:
-        endpoint = self.node.kubelet.devices.serving.get(resource)
-        return endpoint if endpoint and endpoint.connected and endpoint.lists else None
+        return listing_endpoint(self.node, resource)
 
     def dialling(self) -> bool:
         """Whether the kubelet is in the middle of a device plugin's registration."""
         return any(not (one.accepted or one.ended) for one in self.node.registrations)
 
     def allocatable(self) -> dict[str, int]:
-        """Of device plugins alone."""
+        """The number of healthy devices by resource, of device plugins alone."""
         return {name: len(devices.healthy) for name, devices in self.node.kubelet.devices.state.resources.items()}
 
     def registered_drivers(self) -> dict[str, PluginInfo]:
@@ -166,12 +166,12 @@ class Harness:
         }
 
     def dra_endpoint(self, driver: str) -> DraEndpoint | None:
-        """The node's own choice may still be a killed instance's."""
+        """The running instance's endpoint. The node's own choice may still be a killed instance's."""
         plugin, endpoints = self.registered_drivers().get(driver), self.node.kubelet.drivers.endpoints(driver)
         return next((one for one in reversed(endpoints) if plugin and one.path == plugin.endpoint), None)
 
     async def unreachable_drivers(self) -> list[str]:
-        """Why, after a wait. The kubelet registers a driver without having reached its endpoint."""
+        """Waits for the drivers' endpoints, and says why any is not connected. Registration does not prove that."""
 
         def problems() -> list[str]:
             endpoints = {name: self.dra_endpoint(name) for name in self.drivers}
@@ -186,24 +186,18 @@ class Harness:
 
     def missing(self, since: float = 0.0) -> list[str]:
         """What is not served as at the first start. A device plugin must have registered after `since`."""
-        allocatable, drivers = self.allocatable(), self.registered_drivers()
-        gaps = [f"{name} is not registered" for name in self.drivers if name not in drivers]
-        for resource, healthy in self.resources.items():
-            if (now := allocatable.get(resource, 0)) < healthy:
-                gaps.append(f"{resource} has {now:,} of {healthy:,} allocatable")
-            elif (endpoint := self.endpoint(resource)) is None or endpoint.time < since:
-                gaps.append(f"{resource} is not registered")
-        return gaps
+        drivers = self.registered_drivers()
+        problems = (device_plugin_problem(self.node, name, count, since) for name, count in self.resources.items())
+        return [*(f"{name} is not registered" for name in self.drivers if name not in drivers), *filter(None, problems)]
 
     def trouble(self, since: float = 0.0) -> str:
         return f"it {self.process.fate}" if self.process.ended else some(self.missing(since))
 
     def healthy(self, resource: str) -> list[str]:
-        devices = self.node.kubelet.devices.state.resources.get(resource)
-        return list(devices.healthy) if devices else []
+        return list(self.node.kubelet.devices.state.listed(resource).healthy)
 
     def healthy_by_resource(self, least: int = 1) -> dict[str, list[str]]:
-        """The resources that have so many healthy devices."""
+        """The healthy IDs of each resource that has at least so many. Skips the scenario if none has."""
         found = {name: ids for name in self.resources if len(ids := self.healthy(name)) >= least}
         if not found:
             raise Skip("no device is healthy" if least == 1 else f"no resource has {least} healthy devices")
@@ -213,7 +207,7 @@ class Harness:
         return self.settings.locate(path, self.node.layout)
 
     def unresolved(self, cdi_names: Iterable[str]) -> list[str]:
-        """Why a runtime would refuse them."""
+        """Says why a runtime would refuse these CDI names, if it would."""
         layout = self.node.layout
         directories = dict.fromkeys(
             [self.locate(STATIC_CDI), self.locate(GENERATED_CDI), layout.static_cdi, layout.cdi]

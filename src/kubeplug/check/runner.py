@@ -1,7 +1,6 @@
 """Runs the chosen scenarios, one after another."""
 
 import secrets
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -17,6 +16,7 @@ from kubeplug.check.settings import CheckSettings
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node.controlplane.envtest import find_programs, private_api_server
+from kubeplug.node.layout import STANDARD_ROOT, short_temporary_directory
 from kubeplug.node.timeline import excerpt
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
@@ -44,8 +44,9 @@ async def run_check(settings: CheckSettings, selection: Selection, report: Repor
 async def _first_start(
     stack: AsyncExitStack, settings: CheckSettings, progress: Progress
 ) -> tuple[Harness, ScenarioOutcome]:
-    """An API server takes seconds to start, so a plugin that does not ask for one is first tried without."""
-    directory = stack.enter_context(tempfile.TemporaryDirectory("", "k", _short_temporary_directory(), True))
+    """Runs `plugin.start`, at first without an API server unless it asks for one, as that takes seconds to start."""
+    # A socket's name that fits under /var/lib/kubelet must fit under our root.
+    directory = stack.enter_context(short_temporary_directory("k", len(str(STANDARD_ROOT)) - len("/n")))
     environment = Environment(
         Path(directory, "n"), f"kubeplug-check-{secrets.token_hex(3)}", Path(directory, "no-api-server")
     )
@@ -68,11 +69,6 @@ async def _first_start(
         await harness.aclose()
     progress("starting an API server" if settings.kubeconfig is None else "connecting to the API server")
     return await start_on(await stack.enter_async_context(_with_cluster(environment, settings.kubeconfig)))
-
-
-def _short_temporary_directory() -> str:
-    """A socket's name that fits under /var/lib/kubelet must fit under our root."""
-    return "/tmp" if Path("/tmp").is_dir() else tempfile.gettempdir()
 
 
 @asynccontextmanager

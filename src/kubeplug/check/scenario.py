@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
+from kubeplug.model.text import name_some
 from kubeplug.node.timeline import Call, Timeline, excerpt
 from kubeplug.wire.rpc import RpcError, Status
 
@@ -57,19 +58,19 @@ class Verdict(Exception):
 
 
 class Fail(Verdict):
-    """Users lose devices or pods."""
+    """The plugin makes users lose devices or pods."""
 
     result = Result.FAIL
 
 
 class Warn(Verdict):
-    """Slow or untidy."""
+    """The plugin is slow or untidy."""
 
     result = Result.WARN
 
 
 class Skip(Verdict):
-    """It cannot be tried."""
+    """The scenario cannot be tried."""
 
     result = Result.SKIP
 
@@ -89,14 +90,12 @@ class ScenarioOutcome:
 
 
 def some(items: Iterable[object], most: int = 3, separator: str = ", ") -> str:
-    """A few of what may be thousands."""
-    texts = list(dict.fromkeys(map(str, items)))
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return separator.join(excerpt(text)[:300] for text in texts[:most]) + rest
+    """Names a few of the distinct items, each cut short, since a plugin chooses them."""
+    return name_some([excerpt(text)[:300] for text in dict.fromkeys(map(str, items))], most, separator)
 
 
 def is_refusal(error: RpcError) -> bool:
-    """The plugin's own no, as opposed to its silence or its end."""
+    """Whether the plugin answered with the error, and did not just time out or go away."""
     return error.status not in (Status.DEADLINE_EXCEEDED, Status.UNAVAILABLE)
 
 
@@ -127,9 +126,5 @@ def _describe(call: Call) -> str:
         ending = "still open"
     else:
         ending = f"{call.status} after {duration(call.seconds)}" + (f": {excerpt(call.error)}" if call.error else "")
-    return f"{excerpt(call.subject)}: {call.method}({_brief(call.request)}) {ending}"
-
-
-def _brief(message: object) -> str:
-    text = " ".join(str(message).split())
-    return excerpt(text[:120]) + ("..." if len(text) > 120 else "")
+    request = excerpt(" ".join(str(call.request).split()), 120)
+    return f"{excerpt(call.subject)}: {call.method}({request}) {ending}"

@@ -10,10 +10,10 @@ from typing import Self
 
 from kubeplug.check.process import Launch
 from kubeplug.errors import ConfigError
-from kubeplug.node.layout import Layout
+from kubeplug.node.layout import STANDARD_ROOT, Layout
 from kubeplug.node.releases import NEWEST
 
-STANDARD = Layout(Path("/var/lib/kubelet"))
+STANDARD = Layout(STANDARD_ROOT)
 STATIC_CDI, GENERATED_CDI = Path("/etc/cdi"), Path("/var/run/cdi")
 
 _PLACEHOLDERS = ("plugin_dir", "root", "cdi_dir", "node_name", "kubeconfig")

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import stat
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.wire.methods import KUBELET_SOCKET
 from kubeplug.wire.rpc import check_socket_path
 
-_STANDARD_ROOT = Path("/var/lib/kubelet")
+STANDARD_ROOT = Path("/var/lib/kubelet")
 _REAL_KUBELETS_FILE = "cpu_manager_state"
 
 
@@ -75,14 +76,14 @@ class Layout:
         return self.root / ".node" / "lock"
 
     def check_unused(self) -> None:
-        """Starting would delete a live kubelet's sockets, and those of its plugins."""
+        """Refuses a root on which a kubelet serves, since starting would delete its sockets and its plugins'."""
         for path in self.kubelet_socket, self.pod_resources_socket, self.root / KUBELET_SOCKET:
             check_socket_path(path)
             if _accepts(path):
                 raise KubeplugError(f"a kubelet is serving on {path}; use another root directory, or stop it first")
 
     def check_not_foreign(self) -> None:
-        """A node rewrites the checkpoints under its root, and erases the CDI specs."""
+        """Refuses a root with somebody else's state, since a node rewrites checkpoints and erases CDI specs."""
         if (self.root / _REAL_KUBELETS_FILE).exists():
             raise ConfigError(f"{self.root} holds the state of a real kubelet; use another root directory")
         is_new = not any(path.exists() for path in (self.device_plugins, self.plugins_registry, self.plugins))
@@ -98,7 +99,7 @@ class Layout:
         self.pod_resources_socket.parent.mkdir(exist_ok=True)
 
     def wipe(self, *, regular_files: bool) -> None:
-        """What a starting kubelet deletes, live plugins' sockets included."""
+        """Deletes what a starting kubelet deletes, live plugins' sockets included."""
         self.pod_resources_socket.unlink(missing_ok=True)
         for path in list(self.device_plugins.iterdir()):
             try:
@@ -128,13 +129,20 @@ class Layout:
 
     def plugin_endpoint(self, path: str) -> Path:
         """The socket that a `GetInfo` reply names. To the plugin, the root may be /var/lib/kubelet."""
-        if Path(path).is_relative_to(_STANDARD_ROOT) and not Path(path).is_relative_to(self.root):
-            return _confined(str(self.root / Path(path).relative_to(_STANDARD_ROOT)), self.root, path)
+        if Path(path).is_relative_to(STANDARD_ROOT) and not Path(path).is_relative_to(self.root):
+            return _confined(str(self.root / Path(path).relative_to(STANDARD_ROOT)), self.root, path)
         return _confined(path, self.root, path)
 
 
+def short_temporary_directory(prefix: str, longest: int) -> tempfile.TemporaryDirectory[str]:
+    """A directory for a node, whose path has at most `longest` bytes, since a socket's may have only 107."""
+    fits = len(os.fsencode(f"{tempfile.gettempdir()}/{prefix}12345678")) <= longest
+    parent = None if fits or not os.path.isdir("/tmp") else "/tmp"
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+
+
 def _confined(path: str, directory: Path, given: str) -> Path:
-    """A plugin under test must not lead us to the other sockets of this machine."""
+    """Resolves a socket's path inside `directory`: a plugin must not lead us to this machine's other sockets."""
     with suppress(ValueError):
         inner = Path(os.path.realpath(path)).relative_to(os.path.realpath(directory))
         if inner.parts:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -21,8 +20,9 @@ from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.controller import ControlPlane, run_control_plane
 from kubeplug.node.controlplane.podobjects import pod_object, with_named_claims
 from kubeplug.node.controlplane.scheduler import Scheduler
-from kubeplug.node.controlplane.slices import Slices, resource_of
+from kubeplug.node.controlplane.slices import Slices
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
+from kubeplug.node.kubelet.devicemanager.state import ResourceDevices
 from kubeplug.node.kubelet.devicemanager.topology import TopologyPolicy
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.kubelet import Kubelet, run_kubelet
@@ -32,166 +32,25 @@ from kubeplug.node.manifests.sections import checked_object_name
 from kubeplug.node.pods import DEFAULT_NAMESPACE, Phase, Pod, PodError, PodSpec, Rejection
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
-from kubeplug.node.timeline import KEPT, Call, Event, Timeline
+from kubeplug.node.timeline import Call, Event, Timeline
 from kubeplug.system.lifetime import Held, hold
 from kubeplug.system.locks import FileLock
 
 T = TypeVar("T")
 
+NODE_NAME = "kubeplug"
 TIMEOUT = 20.0
 _STREAMS = "ListAndWatch", "NodeWatchResources"
 _RECHECK = 0.05  # A condition may also depend on things that the node knows nothing of.
-
-NODE_NAME = "kubeplug"
 _WIPE_TIMEOUT = 2.0
 
 
 class WaitTimeout(KubeplugError, TimeoutError):
-    """Its text has the node's state and last events."""
+    """A wait on the node took too long. Its text has the node's state and last events."""
 
 
-class NodeView:
-    """The half of `Node` that changes nothing."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.timeline, self.slices = context.timeline, context.slices
-        self.kubelet_running = False
-        self._held: Held[Kubelet] | None = None
-        self._control: Held[ControlPlane] | None = None
-        self._pods: dict[str, PodRecord] = {}
-        self._registrations: deque[Endpoint] = deque(maxlen=KEPT // 4)
-        self._dra_registrations: deque[DraEndpoint] = deque(maxlen=KEPT // 4)
-
-    # What there is. While the kubelet is stopped, these stay as it last reported them.
-
-    @property
-    def kubelet(self) -> Kubelet:
-        """The parts of the present kubelet, for kubeplug's own tools."""
-        if self._held is None:
-            raise KubeplugError("the node has not started; use it in an `async with` block")
-        return self._held.value
-
-    @property
-    def capacity(self) -> dict[str, int]:
-        """A resource that was once here stays, with 0."""
-        return {
-            name: self.slices.capacity[name] if self.is_dra(name) else self._stock(name)[0]
-            for name in self._resources()
-        }
-
-    @property
-    def allocatable(self) -> dict[str, int]:
-        """The healthy devices, held or not. Under DRA, those that are published with no taint."""
-        return {
-            name: self.slices.allocatable[name] if self.is_dra(name) else self._stock(name)[1]
-            for name in self._resources()
-        }
-
-    def is_dra(self, resource: str) -> bool:
-        """As for the scheduler, a device plugin with healthy devices comes first."""
-        return bool(self.slices.capacity[resource]) and not self._stock(resource)[1]
-
-    def _stock(self, resource: str) -> tuple[int, int]:
-        devices = self.kubelet.devices.state.resources.get(resource)
-        return (devices.capacity, len(devices.healthy)) if devices else (0, 0)
-
-    def _resources(self) -> list[str]:
-        return sorted({*self._context.resources, *self.slices.capacity})
-
-    @property
-    def pods(self) -> list[Pod]:
-        return [self.pod(key) for key in self._pods]
-
-    def pod(self, pod: Pod | str) -> Pod:
-        """The pod as it is now. Outside the default namespace, its name is `NAMESPACE/NAME`."""
-        return self._record(pod).snapshot(self.kubelet.devices.state, self.kubelet.drivers.health)
-
-    def _record(self, pod: Pod | str) -> PodRecord:
-        key = pod.key if isinstance(pod, Pod) else pod.removeprefix(f"{DEFAULT_NAMESPACE}/")
-        if key not in self._pods:
-            raise KubeplugError(f"there is no pod {key!r}; the node has {', '.join(self._pods) or 'none'}")
-        return self._pods[key]
-
-    @property
-    def events(self) -> Sequence[Event]:
-        return list(self.timeline.events)
-
-    @property
-    def calls(self) -> Sequence[Call]:
-        return list(self.timeline.calls)
-
-    @property
-    def registrations(self) -> Sequence[Endpoint]:
-        """Every device plugin's attempt, refused ones too, oldest first and across restarts."""
-        return list(self._registrations)
-
-    def endpoint(self, resource: str) -> Endpoint:
-        """The connection that gets this resource's calls."""
-        return self.kubelet.devices.usable_endpoint(resource)
-
-    # DRA.
-
-    @property
-    def dra_registrations(self) -> Sequence[DraEndpoint]:
-        """Every accepted one, oldest first and across restarts."""
-        return list(self._dra_registrations)
-
-    def dra_endpoint(self, driver: str) -> DraEndpoint:
-        """The connection that gets this driver's calls."""
-        return self.kubelet.drivers.endpoint(driver)
-
-    @property
-    def published(self) -> Sequence[PublishedDevice]:
-        return self.slices.devices
-
-    @property
-    def allocated(self) -> set[tuple[str, str, str]]:
-        """The driver, pool and name of each device that is reserved for one of the node's pods."""
-        return {device for record in self._pods.values() for device in record.allocated}
-
-    # Waiting.
-
-    async def wait_for(self, condition: Callable[[], T], timeout: float | None = TIMEOUT, what: str = "") -> T:
-        """Returns the first true value of `condition()`, which is tried after every change."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not (result := condition()):
-            for held in self._held, self._control:
-                if held and held.task.done():
-                    held.task.result()  # A crash of ours must not look like a slow plugin.
-            if deadline is not None and time.monotonic() >= deadline:
-                raise WaitTimeout(f"waited {timeout:g} s for {what or 'a condition'}\n{self._diagnosis()}")
-            await self.timeline.changes.changed_from(self.timeline.changes.value, _RECHECK)
-        return result
-
-    async def wait_for_allocatable(
-        self, resource: str, count: int | None = None, timeout: float | None = TIMEOUT
-    ) -> None:
-        """Waits for exactly `count` healthy devices, or by default for at least one, and for their DRA drivers."""
-
-        def reached() -> bool:
-            now = self.allocatable.get(resource, 0)
-            drivers = {device.driver for device in self.published if resource_of(device) == resource}
-            return (now > 0 if count is None else now == count) and all(map(self.kubelet.drivers.endpoints, drivers))
-
-        await self.wait_for(reached, timeout, f"{'any' if count is None else count} of {resource} to be allocatable")
-
-    def _diagnosis(self) -> str:
-        now = time.monotonic()
-        hanging = [call for call in self.calls if call.seconds is None and call.method not in _STREAMS]
-        return "\n".join(
-            [
-                *(() if self.kubelet_running else ["the kubelet is stopped"]),
-                f"capacity {self.capacity}, allocatable {self.allocatable}",
-                *(f"{call.subject}: {call.method} has had no answer for {now - call.time:.1f} s" for call in hanging),
-                "last events:",
-                *(f"  {now - event.time:6.2f} s ago  {event}" for event in self.events[-10:]),
-            ]
-        )
-
-
-class Node(NodeView):
-    """Serves inside an `async with` block. It runs no containers: it records what each would get."""
+class Node:
+    """An embedded node, for an `async with` block. It runs no containers: it records what each would get."""
 
     def __init__(
         self,
@@ -215,24 +74,28 @@ class Node(NodeView):
         self.root = Path(root).absolute()
         self.layout = Layout(self.root)
         self.timers = timers or Timers()
-        timeline = Timeline()
+        self.timeline = Timeline()
         release = find_release(kubelet_version)
         self.cluster: Cluster = cluster or MemoryCluster(release.api_features)
         self.node_name = checked_object_name(node_name, "the node")
-        context = Context(
+        self.slices = Slices(self.cluster, self.node_name, self.timeline)
+        self._context = Context(
             layout=self.layout,
             release=release,
             timers=self.timers,
             topology_policy=TopologyPolicy(topology_policy),
-            timeline=timeline,
+            timeline=self.timeline,
             cluster=self.cluster,
             node_name=self.node_name,
-            slices=Slices(self.cluster, self.node_name, timeline),
+            slices=self.slices,
             cdi_directories=[*map(Path, cdi_directories), self.layout.static_cdi, self.layout.cdi],
         )
-        super().__init__(context)
         self.kubelet_version = release.version
         self.kubelet_started_at = 0.0
+        self.kubelet_running = False
+        self._kubelet: Held[Kubelet] | None = None
+        self._control: Held[ControlPlane] | None = None
+        self._pods: dict[str, PodRecord] = {}
         self._pod_numbers = count(1)
         self._lock = FileLock(self.layout.lock)
         self._switching = asyncio.Lock()
@@ -255,7 +118,7 @@ class Node(NodeView):
         try:
             await self.stop_kubelet()
         finally:
-            if self._held:
+            if self._kubelet:
                 self.layout.remove_dead_kubelet_socket()
 
     def _claim_root(self) -> None:
@@ -288,7 +151,7 @@ class Node(NodeView):
     async def create_claim(
         self, name: str, *requests: Request, namespace: str = DEFAULT_NAMESPACE, allocate: bool = False
     ) -> Claim:
-        """It gets its devices with its first pod, or now with `allocate`, which may raise `Unschedulable`."""
+        """Creates a ResourceClaim. It is allocated with its first pod, or now with `allocate` (or `Unschedulable`)."""
         checked_object_name(name, "the claim")
         claim = await self._control_plane.create_claim(name, checked_requests(requests or [Request()]), namespace)
         try:
@@ -304,9 +167,7 @@ class Node(NodeView):
 
     @property
     def _control_plane(self) -> ControlPlane:
-        if self._control is None:
-            raise KubeplugError("the node has not started; use it in an `async with` block")
-        return self._control.value
+        return _started(self._control)
 
     # Pods.
 
@@ -354,13 +215,13 @@ class Node(NodeView):
                     )
 
     async def admit(self, pod: PodLike, name: str | None = None, timeout: float | None = TIMEOUT) -> Pod:
-        """Returns the running pod, or raises `PodError`."""
+        """Submits a pod, and returns it once it runs. Raises `PodError` if it is rejected or cannot start."""
         return await self._outcome(self._record(self.submit(pod, name)), timeout)
 
     async def restart_container(
         self, pod: Pod | str, container: str | None = None, timeout: float | None = TIMEOUT
     ) -> Pod:
-        """As after a crash of one container, by default the first app container."""
+        """Starts a container again as after a crash, by default the first app container."""
         now, record = self.pod(pod), self._record(pod)
         chosen = now.container(container)
         if now.phase is not Phase.RUNNING or chosen.state != "running" or record.syncing or not self.kubelet_running:
@@ -378,7 +239,7 @@ class Node(NodeView):
         return pod
 
     async def delete(self, pod: Pod | str, timeout: float | None = TIMEOUT, *, force: bool = False) -> None:
-        """Frees its devices. A device plugin is not told.
+        """Deletes a pod, which frees its devices. A device plugin is not told.
 
         If its claims cannot be unprepared, it raises `PodError` and keeps trying. `force` does not wait for that.
         """
@@ -406,12 +267,12 @@ class Node(NodeView):
     # The kubelet and the machine.
 
     async def start_kubelet(self, admission_delay: float | None = None) -> None:
-        """Returns once it accepts registrations. Its pods are admitted again in the background."""
+        """Starts the kubelet, and returns once it accepts registrations. Its pods are admitted again in the background."""
         async with self._switching:
             await self._start(admission_delay)
 
     async def stop_kubelet(self) -> None:
-        """Containers keep running."""
+        """Stops the kubelet. Containers keep running."""
         async with self._switching:
             await self._stop()
 
@@ -448,9 +309,7 @@ class Node(NodeView):
         delay = self.timers.admission_delay if admission_delay is None else admission_delay
         self.kubelet_started_at = time.monotonic()
         with self._starting():
-            self._held = await hold(
-                run_kubelet(self._context, self._pods, self._registrations, self._dra_registrations)
-            )
+            self._kubelet = await hold(run_kubelet(self._context, self._pods))
         self.kubelet_running = True
         self.kubelet.workers.resume(delay)
         self.timeline.touch()
@@ -458,7 +317,135 @@ class Node(NodeView):
             await asyncio.wait_for(self.kubelet.drivers.wiper.tried_at_start.wait(), _WIPE_TIMEOUT)
 
     async def _stop(self) -> None:
-        if self._held and self.kubelet_running:
+        if self._kubelet and self.kubelet_running:
             self.kubelet_running = False
-            await self._held.release()
+            await self._kubelet.release()
             self.timeline.note("kubelet", "stopped")
+
+    # What there is. While the kubelet is stopped, these stay as it last reported them.
+
+    @property
+    def kubelet(self) -> Kubelet:
+        """The parts of the present kubelet, for kubeplug's own tools."""
+        return _started(self._kubelet)
+
+    @property
+    def capacity(self) -> dict[str, int]:
+        """The number of devices by resource. As in Kubernetes, a resource that was once here stays, with 0."""
+        return {
+            name: self.slices.capacity[name] if self.is_dra(name) else self._listed(name).capacity
+            for name in self._resources()
+        }
+
+    @property
+    def allocatable(self) -> dict[str, int]:
+        """The healthy devices, held or not. Under DRA, those that are published with no taint."""
+        return {
+            name: self.slices.allocatable[name] if self.is_dra(name) else len(self._listed(name).healthy)
+            for name in self._resources()
+        }
+
+    def is_dra(self, resource: str) -> bool:
+        """Whether DRA provides it. As for the scheduler, a device plugin with healthy devices comes first."""
+        return bool(self.slices.capacity[resource]) and not self._listed(resource).healthy
+
+    def _listed(self, resource: str) -> ResourceDevices:
+        return self.kubelet.devices.state.listed(resource)
+
+    def _resources(self) -> list[str]:
+        return sorted({*self._context.resources, *self.slices.capacity})
+
+    @property
+    def pods(self) -> list[Pod]:
+        return [self.pod(key) for key in self._pods]
+
+    def pod(self, pod: Pod | str) -> Pod:
+        """The pod as it is now. Outside the default namespace, its name is `NAMESPACE/NAME`."""
+        return self._record(pod).snapshot(self.kubelet.devices.state, self.kubelet.drivers.health)
+
+    def _record(self, pod: Pod | str) -> PodRecord:
+        key = pod.key if isinstance(pod, Pod) else pod.removeprefix(f"{DEFAULT_NAMESPACE}/")
+        if key not in self._pods:
+            raise KubeplugError(f"there is no pod {key!r}; the node has {', '.join(self._pods) or 'none'}")
+        return self._pods[key]
+
+    @property
+    def events(self) -> Sequence[Event]:
+        return list(self.timeline.events)
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return list(self.timeline.calls)
+
+    @property
+    def registrations(self) -> Sequence[Endpoint]:
+        """Every device plugin's attempt, refused ones too, oldest first and across restarts."""
+        return list(self._context.registrations)
+
+    def endpoint(self, resource: str) -> Endpoint:
+        """The connection that gets this resource's calls."""
+        return self.kubelet.devices.usable_endpoint(resource)
+
+    # DRA.
+
+    @property
+    def dra_registrations(self) -> Sequence[DraEndpoint]:
+        """Every accepted DRA driver's registration, oldest first and across restarts."""
+        return list(self._context.dra_registrations)
+
+    def dra_endpoint(self, driver: str) -> DraEndpoint:
+        """The connection that gets this driver's calls."""
+        return self.kubelet.drivers.endpoint(driver)
+
+    @property
+    def published(self) -> Sequence[PublishedDevice]:
+        return self.slices.devices
+
+    @property
+    def allocated(self) -> set[tuple[str, str, str]]:
+        """The driver, pool and name of each device that is reserved for one of the node's pods."""
+        return {device for record in self._pods.values() for device in record.allocated}
+
+    # Waiting.
+
+    async def wait_for(self, condition: Callable[[], T], timeout: float | None = TIMEOUT, what: str = "") -> T:
+        """Returns the first true value of `condition()`, which is tried after every change."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not (result := condition()):
+            for held in self._kubelet, self._control:
+                if held and held.task.done():
+                    held.task.result()  # A crash of ours must not look like a slow plugin.
+            if deadline is not None and time.monotonic() >= deadline:
+                raise WaitTimeout(f"waited {timeout:g} s for {what or 'a condition'}\n{self._diagnosis()}")
+            await self.timeline.changes.changed_from(self.timeline.changes.value, _RECHECK)
+        return result
+
+    async def wait_for_allocatable(
+        self, resource: str, count: int | None = None, timeout: float | None = TIMEOUT
+    ) -> None:
+        """Waits for exactly `count` healthy devices, or by default for at least one, and for their DRA drivers."""
+
+        def reached() -> bool:
+            now, drivers = self.allocatable.get(resource, 0), self.slices.drivers(resource)
+            return (now > 0 if count is None else now == count) and all(map(self.kubelet.drivers.endpoints, drivers))
+
+        await self.wait_for(reached, timeout, f"{'any' if count is None else count} of {resource} to be allocatable")
+
+    def _diagnosis(self) -> str:
+        now = time.monotonic()
+        hanging = [call for call in self.calls if call.seconds is None and call.method not in _STREAMS]
+        return "\n".join(
+            [
+                *(() if self.kubelet_running else ["the kubelet is stopped"]),
+                f"capacity {self.capacity}, allocatable {self.allocatable}",
+                *(f"{call.subject}: {call.method} has had no answer for {now - call.time:.1f} s" for call in hanging),
+                "last events:",
+                *(f"  {now - event.time:6.2f} s ago  {event}" for event in self.events[-10:]),
+            ]
+        )
+
+
+def _started(part: Held[T] | None) -> T:
+    if part is None:
+        raise KubeplugError("the node has not started; use it in an `async with` block")
+    return part.value

@@ -15,13 +15,12 @@ from kubeplug.wire.client import Connection
 from kubeplug.wire.rpc import Reply, Request, RpcError, Unary
 
 KEPT = 2000
-_LONGEST_TEXT = 1000
 
 
-def excerpt(value: object) -> str:
-    """A plugin chooses its names and errors, which may be megabytes long, or not even text."""
+def excerpt(value: object, longest: int = 1000) -> str:
+    """Makes a value short and printable: a plugin's names and errors may be megabytes long, or not even text."""
     text = str(value)
-    return printable(text[:_LONGEST_TEXT]) + ("..." if len(text) > _LONGEST_TEXT else "")
+    return printable(text[:longest]) + ("..." if len(text) > longest else "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,3 +114,8 @@ def log_level_option(default: str) -> Callable[[Command], Command]:
 def output_option(command: Command) -> Command:
     choice = click.Choice(["table", "json"])
     return click.option("-o", "--output", type=choice, default="table", show_default=True)(command)
+
+
+def kubelet_version_option(command: Command) -> Command:
+    text = "Whose behaviour to copy, from 1.32 to 1.37.  [default: newest]"
+    return option("--kubelet-version", metavar="VERSION", help=text)(command)

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from kubeplug.errors import KubeplugError
+
 T = TypeVar("T")
 
 _CANCEL_TIMEOUT = 5.0
@@ -20,6 +22,7 @@ class LoopThread:
 
     def get(self, function: Callable[[], T]) -> T:
         """Calls a plain function on the loop."""
+        __tracebackhide__ = True
         if threading.current_thread() is self._thread:  # A condition of `wait_for`.
             return function()
 
@@ -29,6 +32,7 @@ class LoopThread:
         return self.run(call)
 
     def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Awaits a function's result on the loop."""
         __tracebackhide__ = True
         if threading.current_thread() is self._thread:
             raise RuntimeError("a condition or an async hook may read the node, but cannot wait for it")
@@ -41,6 +45,8 @@ class LoopThread:
         future: Future[T] = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
             return future.result()
+        except KubeplugError as error:
+            raise error.with_traceback(None) from None  # The message says it all, and the frames are asyncio's.
         finally:
             future.cancel()  # After Ctrl-C, or a test's timeout.
 

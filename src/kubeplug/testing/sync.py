@@ -1,31 +1,34 @@
 """The embedded node for plain test functions: every method blocks until it is done."""
 
-import os
-import tempfile
+import functools
+import inspect
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from kubeplug.cluster.api import Object
 from kubeplug.driver import Api, Driver, api_problem
 from kubeplug.errors import KubeplugError
-from kubeplug.model.grant import Claim
-from kubeplug.node import Call, Event, Node, Pod, Request
-from kubeplug.node.manifests.pod_like import PodLike
+from kubeplug.model.device import Health
+from kubeplug.node import Node, Pod
+from kubeplug.node.layout import short_temporary_directory
 from kubeplug.node.node import TIMEOUT
-from kubeplug.node.pods import DEFAULT_NAMESPACE
+from kubeplug.node.readiness import is_driver_ready, listing_endpoint
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import Serving, serve_drivers
+from kubeplug.plugin.state import Phase
 from kubeplug.system.lifetime import Held, hold
 from kubeplug.testing.loop import LoopThread
-from kubeplug.testing.readiness import is_listed
 from kubeplug.testing.stub import Devices, StubPlugin
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from kubeplug.plugin.dra.plugin import DraPlugin
 
-_LONGEST_TEMPORARY_DIRECTORY = 24  # Leaves room for a plugin's socket name within Linux's 107 bytes.
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_LONGEST_ROOT = 35  # Leaves room for a plugin's socket name within Linux's 107 bytes.
 
 
 class ServedDriver:
@@ -42,44 +45,55 @@ class ServedDriver:
         self._loop.run(self._held.release)
 
     def _is_listed(self, node: Node) -> bool:
-        return self._held.task.done() or is_listed(self._held.value, node)
+        return self._held.task.done() or _has_caught_up(self._held.value, node)
+
+
+@overload
+def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]: ...
+@overload
+def _blocking(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
+def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a method that runs `method` of `self._target` on the loop. A `timeout` defaults to `self.timeout`."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        bound = signature.bind(self._target, *arguments, **keywords)
+        if "timeout" in signature.parameters:
+            bound.arguments.setdefault("timeout", self.timeout)
+        run = self._loop.run if inspect.iscoroutinefunction(method) else self._loop.get
+        return run(lambda: method(*bound.args, **bound.kwargs))
+
+    return call
+
+
+class _FromNode(Generic[T]):
+    """A property of `SyncNode` that is read on the loop."""
+
+    def __init__(self, read: Callable[[Node], T]) -> None:
+        self._read = read
+
+    def __get__(self, node: "SyncNode", _owner: object = None) -> T:
+        return self if node is None else node._loop.get(lambda: self._read(node._node))
 
 
 class SyncStub:
     """Made by `SyncNode.stub`. Its methods are those of `StubPlugin`."""
 
     def __init__(self, loop: LoopThread, stub: StubPlugin) -> None:
-        self._loop, self._stub = loop, stub
+        self._loop, self._target = loop, stub
 
-    def requests(self, method: str) -> list[Any]:
-        return self._loop.get(lambda: self._stub.requests(method))
-
-    def set_devices(self, devices: Devices) -> None:
-        self._loop.get(lambda: self._stub.set_devices(devices))
-
-    def set_health(self, id: str, health: str) -> None:
-        self._loop.get(lambda: self._stub.set_health(id, health))
-
-    def hang(self, method: str) -> None:
-        self._loop.get(lambda: self._stub.hang(method))
-
-    def fail(self, method: str, message: str = "scripted failure") -> None:
-        self._loop.get(lambda: self._stub.fail(method, message))
-
-    def heal(self, method: str) -> None:
-        self._loop.get(lambda: self._stub.heal(method))
-
-    def end_streams(self) -> None:
-        self._loop.get(self._stub.end_streams)
-
-    def start(self) -> None:
-        self._loop.run(self._stub.start)
-
-    def stop(self) -> None:
-        self._loop.run(self._stub.stop)
-
-    def vanish(self) -> None:
-        self._loop.run(self._stub.vanish)
+    requests = _blocking(StubPlugin.requests)
+    set_devices = _blocking(StubPlugin.set_devices)
+    set_health = _blocking(StubPlugin.set_health)
+    hang = _blocking(StubPlugin.hang)
+    fail = _blocking(StubPlugin.fail)
+    heal = _blocking(StubPlugin.heal)
+    end_streams = _blocking(StubPlugin.end_streams)
+    start = _blocking(StubPlugin.start)
+    stop = _blocking(StubPlugin.stop)
+    vanish = _blocking(StubPlugin.vanish)
 
 
 class SyncNode:
@@ -95,11 +109,9 @@ class SyncNode:
         self._running = AsyncExitStack()
 
     def __enter__(self) -> Self:
-        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_DIRECTORY
         with ExitStack() as stack:
-            directory = tempfile.TemporaryDirectory(prefix="kp", dir=None if short_enough else "/tmp")
-            self.root = Path(stack.enter_context(directory))
-            self._node = Node(self.root, **self._settings)
+            self.root = Path(stack.enter_context(short_temporary_directory("kp", _LONGEST_ROOT)))
+            self._node = self._target = Node(self.root, **self._settings)
             self._loop = LoopThread()
             stack.callback(self._close_loop)
             self._loop.run(lambda: self._running.enter_async_context(self._node))
@@ -116,38 +128,28 @@ class SyncNode:
             advice = "cancel and await them in the driver's __aexit__"
             raise AssertionError("\n  ".join([f"tasks were left running; {advice}:", *leaks]))
 
+    capacity = _FromNode(lambda node: node.capacity)
+    allocatable = _FromNode(lambda node: node.allocatable)
+    pods = _FromNode(lambda node: node.pods)
+    events = _FromNode(lambda node: node.events)
+    calls = _FromNode(lambda node: node.calls)
+    slices = _FromNode(lambda node: node.slices.objects)
+    """The node's ResourceSlices, as in resource.k8s.io/v1."""
+
+    pod = _blocking(Node.pod)
+    admit = _blocking(Node.admit)
+    submit = _blocking(Node.submit)
+    restart_container = _blocking(Node.restart_container)
+    delete = _blocking(Node.delete)
+    create_claim = _blocking(Node.create_claim)
+    delete_claim = _blocking(Node.delete_claim)
+    stop_kubelet = _blocking(Node.stop_kubelet)
+    wait_for_allocatable = _blocking(Node.wait_for_allocatable)
+
     @property
     def plugin_directory(self) -> Path:
-        """For a plugin in another process."""
+        """Where a device plugin in another process registers."""
         return self._node.layout.device_plugins
-
-    @property
-    def capacity(self) -> dict[str, int]:
-        return self._loop.get(lambda: self._node.capacity)
-
-    @property
-    def allocatable(self) -> dict[str, int]:
-        return self._loop.get(lambda: self._node.allocatable)
-
-    @property
-    def pods(self) -> list[Pod]:
-        return self._loop.get(lambda: self._node.pods)
-
-    @property
-    def events(self) -> Sequence[Event]:
-        return self._loop.get(lambda: self._node.events)
-
-    @property
-    def calls(self) -> Sequence[Call]:
-        return self._loop.get(lambda: self._node.calls)
-
-    @property
-    def slices(self) -> Sequence[Object]:
-        """The node's ResourceSlices, as in resource.k8s.io/v1."""
-        return self._loop.get(lambda: self._node.slices.objects)
-
-    def pod(self, pod: Pod | str) -> Pod:
-        return self._loop.get(lambda: self._node.pod(pod))
 
     def recent_events(self) -> str:
         # Not by way of the loop, which the failing test may have blocked.
@@ -164,7 +166,7 @@ class SyncNode:
         chosen = Api(api) if api else Api.DRA if api_problem(instance, Api.DEVICE_PLUGIN) else Api.DEVICE_PLUGIN
         node, paths = self._node, KubeletPaths.under(self.root)
         block = serve_drivers([(instance, chosen)], paths, node_name=node.node_name, cluster=node.cluster)
-        held = self._run(lambda: hold(block))
+        held = self._loop.run(lambda: hold(block))
         self._running.push_async_callback(held.release)
         self._served.append(served := ServedDriver(self._loop, held))
         self._wait_for_drivers()
@@ -177,7 +179,7 @@ class SyncNode:
         """Starts a `StubPlugin`, and returns once the node has its list."""
         __tracebackhide__ = True
         stub = StubPlugin(self.root, resource, devices, **script)
-        self._run(lambda: self._running.enter_async_context(stub))
+        self._loop.run(lambda: self._running.enter_async_context(stub))
         self.wait_for(
             lambda: any(endpoint.lists for endpoint in self._node.registrations if endpoint.path == stub.socket),
             what=f"the list of {resource}",
@@ -186,11 +188,9 @@ class SyncNode:
 
     def wait_for(self, condition: Callable[[], T], timeout: float | None = None, what: str = "") -> T:
         __tracebackhide__ = True
-        return self._run(lambda: self._node.wait_for(condition, self.timeout if timeout is None else timeout, what))
-
-    def wait_for_allocatable(self, resource: str, count: int | None = None) -> None:
-        __tracebackhide__ = True
-        self._run(lambda: self._node.wait_for_allocatable(resource, count, self.timeout))
+        return self._loop.run(
+            lambda: self._node.wait_for(condition, self.timeout if timeout is None else timeout, what)
+        )
 
     def wait_for_health(self, pod: Pod | str, health: str) -> None:
         """Waits until the pod's status shows `health` for one of its devices, or `Healthy` for all."""
@@ -202,46 +202,22 @@ class SyncNode:
 
         self.wait_for(reached, what=f"the pod's devices to be {health}")
 
-    def admit(self, pod: PodLike, name: str | None = None) -> Pod:
-        __tracebackhide__ = True
-        return self._run(lambda: self._node.admit(pod, name, self.timeout))
-
-    def submit(self, pod: PodLike, name: str | None = None) -> Pod:
-        return self._loop.get(lambda: self._node.submit(pod, name))
-
-    def restart_container(self, pod: Pod | str, container: str | None = None) -> Pod:
-        __tracebackhide__ = True
-        return self._run(lambda: self._node.restart_container(pod, container, self.timeout))
-
-    def delete(self, pod: Pod | str, *, force: bool = False) -> None:
-        __tracebackhide__ = True
-        self._run(lambda: self._node.delete(pod, self.timeout, force=force))
-
-    def create_claim(self, name: str, *requests: Request, namespace: str = DEFAULT_NAMESPACE) -> Claim:
-        """For pods to share: `admit(claim)`."""
-        __tracebackhide__ = True
-        return self._run(lambda: self._node.create_claim(name, *requests, namespace=namespace))
-
-    def delete_claim(self, claim: Claim) -> None:
-        self._run(lambda: self._node.delete_claim(claim))
-
     def restart(self) -> None:
         """Restarts the kubelet, and waits until the drivers of `serve` are back."""
         __tracebackhide__ = True
-        self._run(lambda: self._node.restart(self.timeout))
+        self._loop.run(lambda: self._node.restart(self.timeout))
         self._wait_for_drivers()
 
     def reboot(self, admission_delay: float | None = None) -> None:
         __tracebackhide__ = True
-        self._run(lambda: self._node.reboot(admission_delay, self.timeout))
+        self._loop.run(lambda: self._node.reboot(admission_delay, self.timeout))
         self._wait_for_drivers()
-        self._run(lambda: self._node.wait_for_pods(self.timeout))  # A DRA driver's return gives its pods another try.
-
-    def stop_kubelet(self) -> None:
-        self._run(self._node.stop_kubelet)
+        self._loop.run(
+            lambda: self._node.wait_for_pods(self.timeout)
+        )  # A DRA driver's return gives its pods another try.
 
     def start_kubelet(self) -> None:
-        self._run(self._node.start_kubelet)
+        self._loop.run(self._node.start_kubelet)
         self._wait_for_drivers()
 
     def _wait_for_drivers(self) -> None:
@@ -249,9 +225,34 @@ class SyncNode:
         if self._node.kubelet_running:
             self.wait_for(lambda: all(each._is_listed(self._node) for each in self._served), what="the drivers' lists")
 
-    def _run(self, function: Callable[[], Awaitable[T]]) -> T:
-        __tracebackhide__ = True
-        try:
-            return self._loop.run(function)
-        except KubeplugError as error:
-            raise error.with_traceback(None) from None  # The message says it all, and the frames are asyncio's.
+
+def _has_caught_up(serving: Serving, node: Node) -> bool:
+    """Whether the node has what the one driver of `serving` has discovered."""
+    snapshot, states = serving.inventories[0].snapshot.value, serving.states()
+    if not snapshot.attempted:
+        return False
+    if serving.dra:
+        return _is_published(serving.dra[0], node)
+    return all(
+        resource in states and states[resource].phase is not Phase.WAITING and listing_endpoint(node, resource)
+        for resource in {device.resource for device in snapshot.devices}
+    )
+
+
+def _is_published(plugin: "DraPlugin", node: Node) -> bool:
+    if plugin.state.phase is Phase.STANDBY:
+        return True
+    pool = plugin.pool.value
+    published = {device.key[2] for device in node.published if device.driver == plugin.name}
+    expected = {
+        name
+        for name, entry in pool.catalog.entries.items()
+        if entry.device.health is Health.HEALTHY and not entry.device.counters and name not in pool.withheld
+    }
+    return (
+        plugin.state.phase is Phase.REGISTERED
+        and is_driver_ready(node, plugin.name)
+        and any(found["spec"]["driver"] == plugin.name for found in node.slices.objects)
+        and node.slices.complete
+        and expected <= published <= pool.catalog.entries.keys()
+    )

@@ -1,6 +1,6 @@
 """A DRA driver's registration and ResourceSlices, at its first start."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kubeplug.check.harness import Harness
@@ -9,6 +9,7 @@ from kubeplug.check.scenarios.start import plugin_infos
 from kubeplug.cluster.api import Object
 from kubeplug.model.names import domain_problem
 from kubeplug.model.text import counted
+from kubeplug.node.controlplane.allocation import current_pools
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
 from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
@@ -148,12 +149,8 @@ async def slices_complete(harness: Harness) -> str:
 
 
 def _pool_problems(specs: Sequence[Object]) -> Iterator[str]:
-    pools = defaultdict(list)
-    for spec in specs:
-        pools[spec["driver"], spec["pool"]["name"]].append(spec)
-    for (_, pool), members in pools.items():
-        newest = max(spec["pool"].get("generation", 0) for spec in members)
-        current = [spec for spec in members if spec["pool"].get("generation", 0) == newest]
+    for current in current_pools(specs):
+        pool, newest = current[0]["pool"]["name"], current[0]["pool"].get("generation", 0)
         for promised in {spec["pool"]["resourceSliceCount"] for spec in current} - {len(current)}:
             yield f"the pool {pool} has {counted(len(current), 'slice')} at generation {newest}, not {promised}"
         names = Counter(device["name"] for spec in current for device in spec.get("devices") or ())

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from kubeplug.errors import ConfigError
-from kubeplug.terminal.options import PATH, option, output_option
+from kubeplug.terminal.options import PATH, kubelet_version_option, output_option
 
 _INTERRUPTED = 130
 
@@ -34,7 +34,7 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
     metavar="SECONDS",
     help="How long to wait for each answer or recovery. A start gets twice that, and a fifth of it counts as slow.",
 )
-@option("--kubelet-version", metavar="VERSION", help="Whose behaviour to copy, from 1.32 to 1.37.  [default: newest]")
+@kubelet_version_option
 @click.option(
     "--standard-paths",
     is_flag=True,

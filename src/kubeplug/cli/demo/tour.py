@@ -1,6 +1,5 @@
 """The steps of `kubeplug demo`. Each shows what the embedded node saw, and says whether that was right."""
 
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
@@ -9,9 +8,10 @@ from pathlib import Path
 
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Health
-from kubeplug.model.dra_names import resource_attribute
 from kubeplug.model.text import counted
 from kubeplug.node import Node, Phase, Pod, PodError, Timers, WaitTimeout
+from kubeplug.node.layout import short_temporary_directory
+from kubeplug.node.readiness import has_caught_up
 from kubeplug.plugin.discover_once import summarise
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
@@ -24,8 +24,7 @@ _LONGEST_ROOT = 50  # Leaves room for the sockets' names.
 
 
 async def tour(drivers: Sequence[tuple[Driver, Api]], failures: Sequence[str], host_root: Path) -> bool:
-    parent = None if len(tempfile.gettempdir()) < _LONGEST_ROOT - len("/kubeplug-12345678") else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kubeplug-", dir=parent) as root:
+    with short_temporary_directory("kubeplug-", _LONGEST_ROOT) as root:
         async with (
             Node(
                 root, timers=Timers(admission_delay=0), cdi_directories=[host_root / path for path in _HOST_CDI]
@@ -53,6 +52,7 @@ class _Tour:
         self.console = make_console()
         self._node, self._apis = node, apis
         self._headings = 0
+        self._pod_timeout = node.timers.prepare + _RECOVERY_TIMEOUT
 
     def heading(self, text: str) -> None:
         self._headings += 1
@@ -86,11 +86,9 @@ class _Tour:
             "The node reboots; " + self._by_api(late, "CDI specs are erased, so claims are prepared again", "; ")
         )
         await self._node.stop_kubelet()
-        await self._node.reboot(_REAL_ADMISSION_DELAY, self._node.timers.prepare + _RECOVERY_TIMEOUT)
+        await self._node.reboot(_REAL_ADMISSION_DELAY, self._pod_timeout)
         if Api.DRA in self._apis and await self._recovery(healthy) is not None:
-            await self._node.wait_for_pods(
-                self._node.timers.prepare + _RECOVERY_TIMEOUT
-            )  # They wait for a late driver.
+            await self._node.wait_for_pods(self._pod_timeout)  # They wait for a late driver.
         rebooted = self._pods_are_back(running, "running again")
         released = await self._released(pods) if Api.DRA in self._apis else True
         return len(running) == len(pods) and restarted and rebooted and released
@@ -101,12 +99,12 @@ class _Tour:
         )
 
     async def _released(self, pods: Sequence[Pod]) -> bool:
-        """Leaves no real device prepared."""
+        """Deletes the pods, so that no real device stays prepared."""
         self.heading("The pods are deleted, and their claims are released")
         gone = 0
         for pod in pods:
             try:
-                await self._node.delete(pod, self._node.timers.prepare + _RECOVERY_TIMEOUT)
+                await self._node.delete(pod, self._pod_timeout)
                 gone += 1
             except PodError as error:
                 self.verdict(False, str(error))
@@ -114,27 +112,19 @@ class _Tour:
 
     async def _start_pod(self, resource: str) -> Pod:
         try:
-            return await self._node.admit({resource: 1}, timeout=self._node.timers.prepare + _RECOVERY_TIMEOUT)
+            return await self._node.admit({resource: 1}, timeout=self._pod_timeout)
         except PodError as error:
             return error.pod
 
     async def _recovery(self, healthy: Mapping[str, int]) -> float | None:
         """Seconds from the kubelet's start until everything is allocatable."""
         with suppress(WaitTimeout):
-            await self._node.wait_for(lambda: self._is_back(healthy), _RECOVERY_TIMEOUT)
+            await self._node.wait_for(lambda: has_caught_up(self._node, healthy), _RECOVERY_TIMEOUT)
             return time.monotonic() - self._node.kubelet_started_at
         self.verdict(
             False, f"After {_RECOVERY_TIMEOUT:g} s, allocatable is {self._node.allocatable}, not {dict(healthy)}."
         )
         return None
-
-    def _is_back(self, healthy: Mapping[str, int]) -> bool:
-        node, allocatable = self._node, self._node.allocatable
-        reporting = {endpoint.driver for endpoint in node.kubelet.drivers.endpoints() if endpoint.health_reports}
-        return {device.driver for device in node.published} <= reporting and all(
-            allocatable.get(name, allocatable.get(resource_attribute(name), 0)) >= count
-            for name, count in healthy.items()
-        )
 
     async def _survived(self, healthy: Mapping[str, int], pods: Sequence[Pod], outcome: str) -> bool:
         if (seconds := await self._recovery(healthy)) is None:

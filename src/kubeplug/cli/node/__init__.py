@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kubeplug.errors import ConfigError, KubeplugError
-from kubeplug.terminal.options import PATH, Command, option, output_option
+from kubeplug.terminal.options import PATH, Command, kubelet_version_option, option, output_option
 
 if TYPE_CHECKING:
     from kubeplug.cluster.api import Cluster
@@ -52,7 +52,7 @@ def _chosen_root(own: Path | None) -> Path:
 
 @click.group(invoke_without_command=True)
 @_root_option
-@option("--kubelet-version", metavar="VERSION", help="Whose behaviour to copy, from 1.32 to 1.37.  [default: newest]")
+@kubelet_version_option
 @option(
     "--topology-policy",
     type=click.Choice(["none", "best-effort", "restricted", "single-numa-node"]),

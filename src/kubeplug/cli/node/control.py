@@ -14,6 +14,7 @@ from kubeplug.cli.node.report import pod_report, status_report
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node import Node, PodError, PodSpec, WaitTimeout
 from kubeplug.node.layout import Layout
+from kubeplug.node.readiness import has_caught_up
 from kubeplug.system.tasks import background
 from kubeplug.wire.rpc import check_socket_path
 
@@ -124,7 +125,7 @@ async def _answer(node: Node, reader: asyncio.StreamReader) -> _Answer:
 
 
 async def _perform(node: Node, request: Command) -> dict[str, Any]:
-    before = _stocked(node)
+    before = {name: 1 for name, count in node.allocatable.items() if count}
     match request:
         case Admit():
             try:
@@ -143,11 +144,7 @@ async def _perform(node: Node, request: Command) -> dict[str, Any]:
     return status_report(node)
 
 
-async def _let_plugins_return(node: Node, before: set[str]) -> None:
-    """Otherwise the status that follows would show even the quickest plugin as missing."""
+async def _let_plugins_return(node: Node, before: dict[str, int]) -> None:
+    """Waits briefly for the plugins, or the status that follows would show even the quickest as missing."""
     with suppress(WaitTimeout):
-        await node.wait_for(lambda: _stocked(node) >= before, timeout=1)
-
-
-def _stocked(node: Node) -> set[str]:
-    return {name for name, count in node.allocatable.items() if count}
+        await node.wait_for(lambda: has_caught_up(node, before), timeout=1)

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from kubeplug.cli.node.report import status_report
 from kubeplug.model.edits import DeviceNode, Edits, Mount
+from kubeplug.model.text import name_some
 from kubeplug.node import Event, Node
 from kubeplug.node.pods import pod_key
 from kubeplug.node.timeline import excerpt
@@ -64,8 +65,7 @@ def _plugins(plugins: Sequence[Json]) -> Table:
     def detail(plugin: Json) -> Text:
         if not (unhealthy := plugin["unhealthy"]):
             return plain(plugin["message"] or ", ".join(plugin.get("services", ())) or Path(plugin["endpoint"]).name)
-        more = f" and {len(unhealthy) - _NAMED_UNHEALTHY:,} more" if len(unhealthy) > _NAMED_UNHEALTHY else ""
-        return health_text("Unhealthy", excerpt(", ".join(unhealthy[:_NAMED_UNHEALTHY])) + more)
+        return health_text("Unhealthy", excerpt(name_some(unhealthy, _NAMED_UNHEALTHY)))
 
     return table(["PLUGIN", "STATE", "DETAIL"], [(one["name"], _state(one["state"]), detail(one)) for one in plugins])
 

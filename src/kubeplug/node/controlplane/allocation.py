@@ -59,15 +59,21 @@ class PublishedDevice:
         return next(iter((attributes.get(bare) or attributes.get(f"{self.driver}/{bare}") or {}).values()), None)
 
 
-def published_devices(slices: Iterable[Object]) -> list[PublishedDevice]:
-    """Those of each pool's newest generation, if all its slices are there, in the order that they are tried."""
+def current_pools(specs: Iterable[Object]) -> Iterator[list[Object]]:
+    """Groups slices' specs by pool, and leaves out all but each pool's newest generation."""
     pools: defaultdict[tuple[str, str], list[Object]] = defaultdict(list)
-    for found in sorted(slices, key=lambda found: found["metadata"]["name"]):
-        pools[found["spec"]["driver"], found["spec"]["pool"]["name"]].append(found["spec"])
+    for spec in specs:
+        pools[spec["driver"], spec["pool"]["name"]].append(spec)
+    for members in pools.values():
+        newest = max(spec["pool"].get("generation", 0) for spec in members)
+        yield [spec for spec in members if spec["pool"].get("generation", 0) == newest]
+
+
+def published_devices(slices: Iterable[Object]) -> list[PublishedDevice]:
+    """The devices of each pool that has all its slices, in the order in which they are tried."""
     devices = []
-    for (driver, pool), specs in pools.items():
-        newest = max(spec["pool"].get("generation", 0) for spec in specs)
-        current = [spec for spec in specs if spec["pool"].get("generation", 0) == newest]
+    for current in current_pools(each["spec"] for each in sorted(slices, key=lambda each: each["metadata"]["name"])):
+        driver, pool = current[0]["driver"], current[0]["pool"]["name"]
         if len(current) == current[0]["pool"]["resourceSliceCount"]:
             sets = {found["name"]: found["counters"] for spec in current for found in spec.get("sharedCounters", ())}
             devices += [PublishedDevice(driver, pool, body, sets) for s in current for body in s.get("devices", ())]

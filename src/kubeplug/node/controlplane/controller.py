@@ -11,8 +11,7 @@ from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.podobjects import create_pod, delete_pod, generated_claim_metadata
-from kubeplug.node.controlplane.scheduler import Scheduler, results_of
-from kubeplug.node.controlplane.slices import resource_of
+from kubeplug.node.controlplane.scheduler import Scheduler, is_reserved_for, results_of
 from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, PodClaim, PodSpec, Rejection
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.system.latest import Latest
@@ -145,11 +144,11 @@ class ControlPlane:
     async def _unreserve(self, pod: PodSpec, claim: PodClaim) -> None:
         with suppress(NotFound):
             found = await self._cluster.get(RESOURCE_CLAIMS, claim.claim_name, namespace=pod.namespace)
-            if any(consumer["uid"] == pod.uid for consumer in found.get("status", {}).get("reservedFor", ())):
+            if is_reserved_for(found, pod.uid):
                 await self.scheduler.unreserve(claim.claim_name, pod.uid, namespace=pod.namespace)
 
     def _requests(self, spec: ClaimSpec) -> list[Request]:
-        """With what their classes select, and with the last configuration that is meant for their driver."""
+        """The claim's requests, with their classes' selectors and the last configuration for their driver."""
         slices, requests = self._context.slices, []
         for request in spec.requests:
             if class_name := spec.classes.get(request.name):
@@ -159,9 +158,7 @@ class ControlPlane:
                         f"DeviceClass in the manifest. The node has {', '.join(+slices.capacity) or 'no DRA devices'}"
                     )
                 request = replace(request, resource=selector.resource, driver=request.driver or selector.driver)  # noqa: PLW2901
-            drivers = {request.driver} | {
-                each.driver for each in slices.devices if resource_of(each) == request.resource
-            }
+            drivers = {request.driver, *slices.drivers(request.resource or "")}
             names = {request.name, request.name.partition("/")[0]}
             meant = [
                 config.parameters
@@ -173,7 +170,7 @@ class ControlPlane:
         return requests
 
     async def delete_own_objects(self, node: Object | None) -> None:
-        """An API server may outlive us, and the next node on it needs the devices."""
+        """Deletes our Pods, claims and Node, since the API server may outlive us and serve another node."""
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
                 for stored in filter(None, self._pod_objects.values()):

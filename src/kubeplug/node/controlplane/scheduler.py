@@ -53,12 +53,12 @@ class Scheduler:
         return await self._change(name, namespace, self._allocate)
 
     async def reserve(self, name: str, pod: str, pod_uid: str, *, namespace: str = "default") -> Object:
-        """`allocate`, and adds the pod to `reservedFor`."""
+        """Allocates the claim if need be, and adds the pod to `reservedFor`."""
 
         async def add(claim: Object) -> None:
             await self._allocate(claim)
             consumers = claim["status"].setdefault("reservedFor", [])
-            if all(consumer["uid"] != pod_uid for consumer in consumers):
+            if not is_reserved_for(claim, pod_uid):
                 if len(consumers) >= _MOST_CONSUMERS:
                     raise Unschedulable(f"the claim {name!r} already has {_MOST_CONSUMERS} pods")
                 consumers.append({"resource": "pods", "name": pod, "uid": pod_uid})
@@ -66,7 +66,7 @@ class Scheduler:
         return await self._change(name, namespace, add)
 
     async def unreserve(self, name: str, pod_uid: str, *, namespace: str = "default") -> Object:
-        """The last pod to leave frees the devices."""
+        """Takes the pod off `reservedFor`. The last pod to leave frees the devices."""
 
         async def remove(claim: Object) -> None:
             others = [pod for pod in claim["status"].get("reservedFor", ()) if pod["uid"] != pod_uid]
@@ -104,8 +104,12 @@ class Scheduler:
 
 
 def results_of(claim: Object) -> list[Object]:
-    """Empty unless the claim is allocated."""
+    """The claim's allocation results, which are empty unless it is allocated."""
     return list(claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()))
+
+
+def is_reserved_for(claim: Object, pod_uid: str) -> bool:
+    return any(consumer["uid"] == pod_uid for consumer in claim.get("status", {}).get("reservedFor", ()))
 
 
 def _spec(requests: Sequence[Request]) -> list[Object]:

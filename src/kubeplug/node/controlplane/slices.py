@@ -32,7 +32,7 @@ class Slices:
             return listing.version
 
     async def follow(self) -> NoReturn:
-        """Lists after each change, so that a late event can never undo a `refresh`."""
+        """Keeps this object up to date. It lists after each change, so that a late event can never undo a `refresh`."""
         backoff, problem = Backoff(0.05, 2.0), ""
         while True:
             try:
@@ -51,9 +51,13 @@ class Slices:
 
     @property
     def complete(self) -> bool:
-        """False while a driver is in the middle of writing a pool."""
+        """Whether every pool has all its slices, which is not so while a driver is writing one."""
         pools = Counter((each["spec"]["driver"], *sorted(each["spec"]["pool"].items())) for each in self.objects)
         return all(dict(pool[1:])["resourceSliceCount"] == count for pool, count in pools.items())
+
+    def drivers(self, resource: str) -> set[str]:
+        """The drivers that publish devices of the resource."""
+        return {device.driver for device in self.devices if resource_of(device) == resource}
 
     def free(self, resource: str, taken: Collection[tuple[str, str, str]]) -> int:
         return sum(
@@ -61,13 +65,13 @@ class Slices:
         )
 
     def selector(self, resource: str) -> Request | None:
-        """For an extended resource's name. Without our attribute, `example.com/gpu` means `gpu.example.com`."""
+        """The request for an extended resource. Without our attribute, `example.com/gpu` means `gpu.example.com`."""
         if resource_attribute(resource) in self.capacity:
             return Request(resource=resource)
         return Request(driver=driver) if (driver := device_class_name(resource)) in self.capacity else None
 
     def class_selector(self, name: str) -> Request | None:
-        """For the name of a class that `kubeplug classes` would make, or that is named after its driver."""
+        """The request for a class that `kubeplug classes` would make, or that is named after its driver."""
         if resource := next((each for each in self.capacity if "/" in each and device_class_name(each) == name), None):
             return Request(resource=resource)
         return Request(driver=name) if any(device.driver == name for device in self.devices) else None
@@ -85,7 +89,7 @@ class Slices:
 
 
 def resource_of(device: PublishedDevice) -> str:
-    """The attribute that kubeplug's drivers set, or else the driver's name."""
+    """The resource that a device counts as: the attribute that kubeplug's drivers set, or else its driver's name."""
     return str(device.attribute(RESOURCE_ATTRIBUTE) or device.driver)
 
 

@@ -1,16 +1,13 @@
 """One run of the kubelet. All that it leaves to the next is in files, and in the pods' records."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from kubeplug.node.context import Context
-from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
 from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.kubelet.dramanager.drivers import DraPluginManager
-from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.pluginmanager import PluginManager
 from kubeplug.node.kubelet.podresources import PodResources
 from kubeplug.node.kubelet.podworkers import PodWorkers
@@ -30,19 +27,14 @@ class Kubelet:
 
 
 @asynccontextmanager
-async def run_kubelet(
-    context: Context,
-    pods: Mapping[str, PodRecord],
-    registrations: deque[Endpoint],
-    dra_registrations: deque[DraEndpoint],
-) -> AsyncIterator[Kubelet]:
+async def run_kubelet(context: Context, pods: Mapping[str, PodRecord]) -> AsyncIterator[Kubelet]:
     layout = context.layout
     layout.check_unused()
     layout.create()
     async with AsyncExitStack() as after_tasks, background() as spawn:
-        devices = DeviceManager(context, spawn, registrations)
+        devices = DeviceManager(context, spawn)
         after_tasks.callback(devices.close)
-        drivers = DraPluginManager(context, spawn, dra_registrations)
+        drivers = DraPluginManager(context, spawn)
         after_tasks.callback(drivers.close)
         claims = ClaimManager(context, drivers)
         plugins = PluginManager(context, spawn, {"DevicePlugin": devices, PLUGIN_TYPE: drivers})

@@ -1,6 +1,5 @@
 """The PodResources API, v1."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kubeplug.node.context import Context
@@ -10,13 +9,14 @@ from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState
 from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.pods import Role, pod_key
 from kubeplug.node.runtime.containers import PodRecord
+from kubeplug.system.ratelimit import TokenBucket
 from kubeplug.wire import methods
 from kubeplug.wire.proto import podresources_pb2 as pb
 from kubeplug.wire.rpc import Reply, Request, RpcError, Status, Unary
 from kubeplug.wire.server import Route, unary
 
 _CALLS_A_SECOND = 100
-_BURST = 10.0
+_BURST = 10
 
 
 class PodResources:
@@ -24,7 +24,7 @@ class PodResources:
         self, context: Context, state: DeviceState, claims: ClaimManager, pods: Mapping[str, PodRecord]
     ) -> None:
         self._context, self._devices, self._claims, self._pods = context, state, claims, pods
-        self._tokens, self._counted_at = _BURST, time.monotonic()
+        self._rate_limit = TokenBucket(_BURST, 1 / _CALLS_A_SECOND)
 
     def routes(self) -> list[Route]:
         return [
@@ -78,18 +78,12 @@ class PodResources:
     def _route(self, method: Unary[Request, Reply], answer: Callable[[Request], Reply]) -> Route:
         async def answer_within_limit(request: Request) -> Reply:
             with self._context.timeline.record(method.name, "pod-resources", request):
-                self._spend_token()
+                if self._rate_limit.delay():
+                    raise RpcError(Status.RESOURCE_EXHAUSTED, f"more than {_CALLS_A_SECOND} calls a second")
+                self._rate_limit.take()
                 return answer(request)
 
         return unary(method, answer_within_limit)
-
-    def _spend_token(self) -> None:
-        now = time.monotonic()
-        self._tokens = min(_BURST, self._tokens + (now - self._counted_at) * _CALLS_A_SECOND)
-        self._counted_at = now
-        if self._tokens < 1:
-            raise RpcError(Status.RESOURCE_EXHAUSTED, f"more than {_CALLS_A_SECOND} calls a second")
-        self._tokens -= 1
 
 
 def _claim(claim: ClaimState) -> pb.Claim:

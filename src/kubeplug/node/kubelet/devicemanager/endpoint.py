@@ -23,7 +23,7 @@ class ReceivedList:
 
 
 class Endpoint:
-    """It holds no device state: that is the ledger's, so a new endpoint starts from nothing."""
+    """A device plugin's registration. The devices are in `DeviceState`, so a new endpoint starts from nothing."""
 
     def __init__(self, request: pb.RegisterRequest, timeline: Timeline) -> None:
         self.request = request

@@ -1,7 +1,7 @@
-"""Accepts device plugins, follows their lists, and writes their devices off when they go."""
+"""Accepts device plugins, follows their lists, and marks their devices unhealthy when they go."""
 
 import asyncio
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,10 +23,10 @@ _Key = tuple[str, Path | None]
 
 
 class DeviceManager:
-    """Also the plugin manager's handler for the type `DevicePlugin`."""
+    """Serves `Register` on kubelet.sock, and is the plugin manager's handler for the type `DevicePlugin`."""
 
-    def __init__(self, context: Context, spawn: Spawn, history: deque[Endpoint]) -> None:
-        self._context, self._timeline, self._spawn, self._history = context, context.timeline, spawn, history
+    def __init__(self, context: Context, spawn: Spawn) -> None:
+        self._context, self._timeline, self._spawn = context, context.timeline, spawn
         self.checkpoint = CheckpointFile(context)
         self.state = self.checkpoint.state
         self.connected: dict[Endpoint, None] = {}
@@ -76,7 +76,7 @@ class DeviceManager:
         return resource, path if self._context.release.tracks_connections_by_path else None
 
     async def _accept(self, request: pb.RegisterRequest, locate: Callable[[str], Path]) -> None:
-        self._history.append(endpoint := Endpoint(request, self._timeline))
+        self._context.registrations.append(endpoint := Endpoint(request, self._timeline))
         try:
             _check(request.resource_name, request.version)
             endpoint.path = locate(request.endpoint)
@@ -133,7 +133,7 @@ class DeviceManager:
         self._timeline.note(resource, f"registered on {Path(endpoint.request.endpoint).name}")
 
     def _take_list(self, resource: str, message: pb.DeviceList) -> None:
-        devices, before = ResourceDevices.listed(message.devices), self.state.resources.get(resource)
+        devices, before = ResourceDevices.from_list(message.devices), self.state.resources.get(resource)
         if devices != before:
             self._set_devices(resource, devices)
             self._timeline.note(resource, f"{len(devices.healthy):,} of {devices.capacity:,} healthy")
@@ -153,7 +153,7 @@ class DeviceManager:
             if self.serving[resource] not in survivors:
                 self.serving[resource] = survivors[-1]
         elif resource in self.serving:
-            self._set_devices(resource, self.state.resources.get(resource, ResourceDevices()).all_unhealthy())
+            self._set_devices(resource, self.state.listed(resource).all_unhealthy())
             self._start_grace(resource)
         self._timeline.touch()
 

@@ -34,7 +34,7 @@ class ResourceDevices:
     numa_nodes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @classmethod
-    def listed(cls, devices: Iterable[pb.Device]) -> "ResourceDevices":
+    def from_list(cls, devices: Iterable[pb.Device]) -> "ResourceDevices":
         rows = [(device.id, device.health, device) for device in devices]
         return cls(
             healthy={name: None for name, health, _ in rows if health == Health.HEALTHY},
@@ -68,6 +68,8 @@ _BYTES_A_SECOND = 50_000
 
 
 class DeviceState:
+    """Each resource's devices and each container's allocations. It outlives every connection, and does no I/O."""
+
     def __init__(self, checkpoint: DeviceCheckpoint) -> None:
         # The stored IDs are not trusted: a resource has no devices until its plugin is back.
         self.resources = {resource: ResourceDevices() for resource in checkpoint.healthy}
@@ -83,6 +85,10 @@ class DeviceState:
             allocations, {resource: list(devices.healthy) for resource, devices in self.resources.items()}
         )
 
+    def listed(self, resource: str) -> ResourceDevices:
+        """The resource's devices, which are none if no plugin has listed any."""
+        return self.resources.get(resource) or ResourceDevices()
+
     def manages(self, resource: str) -> bool:
         return resource in self.resources or resource in self._in_use
 
@@ -92,10 +98,10 @@ class DeviceState:
 
     def free(self, resource: str) -> list[str]:
         in_use = self._in_use.get(resource, ())
-        return [name for name in self.resources.get(resource, ResourceDevices()).healthy if name not in in_use]
+        return [name for name in self.listed(resource).healthy if name not in in_use]
 
     def free_count(self, resource: str) -> int:
-        healthy = self.resources.get(resource, ResourceDevices()).healthy
+        healthy = self.listed(resource).healthy
         return len(healthy) - sum(name in healthy for name in self._in_use.get(resource, ()))
 
     def health_in_pod(self, resource: str, name: str) -> Health:
@@ -131,6 +137,8 @@ class DeviceState:
 
 
 class CheckpointFile:
+    """Loads the `DeviceState` at the kubelet's start, and writes it soon after each change."""
+
     def __init__(self, context: Context) -> None:
         self._layout, self._timeline = context.layout, context.timeline
         self._scheduled: asyncio.TimerHandle | None = None

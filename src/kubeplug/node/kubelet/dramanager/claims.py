@@ -8,7 +8,7 @@ from kubeplug.cluster.api import RESOURCE_CLAIMS, Object
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
-from kubeplug.node.controlplane.scheduler import results_of
+from kubeplug.node.controlplane.scheduler import is_reserved_for, results_of
 from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState, DeviceRecord, DriverRecord, decode, encode
 from kubeplug.node.kubelet.dramanager.drivers import DraPluginManager
 from kubeplug.node.pods import ClaimedDevice, ClaimUse, ContainerSpec, PodSpec, Rejection
@@ -28,7 +28,7 @@ class ClaimManager:
         self._save()
 
     async def prepare(self, pod: PodSpec) -> None:
-        """Raises `Rejection`, and rolls nothing back."""
+        """Has the drivers prepare the pod's claims. Raises `Rejection`, and as in the kubelet rolls nothing back."""
         with _rejecting("FailedPrepareDynamicResources"):
             names = dict.fromkeys(claim.claim_name for claim in pod.claims)
             found = [await self._context.cluster.get(RESOURCE_CLAIMS, name, namespace=pod.namespace) for name in names]
@@ -45,7 +45,7 @@ class ClaimManager:
             self._save()
 
     async def unprepare(self, pod_uid: str) -> None:
-        """Also for claims whose prepare failed. Raises `Rejection`."""
+        """Unprepares the claims whose last pod this is, even if their prepare failed. Raises `Rejection`."""
         held = [claim for claim in self.cache.values() if pod_uid in claim.PodUIDs]
         last = [claim for claim in held if len(claim.PodUIDs) == 1]
         for claim in held:
@@ -69,7 +69,7 @@ class ClaimManager:
         return {uid for claim in self.cache.values() for uid in claim.PodUIDs if uid not in uids}
 
     def used_by(self, pod: PodSpec, container: ContainerSpec) -> list[ClaimState] | None:
-        """None if any of the container's claims is unknown."""
+        """The container's claims, or None if any of them is unknown."""
         names = {claim.name: claim.claim_name for claim in pod.claims}
         keys = [(pod.namespace, names[use.name]) for use in container.claims]
         return [self.cache[key] for key in keys] if all(key in self.cache for key in keys) else None
@@ -97,7 +97,7 @@ class ClaimManager:
 
     def _validated(self, found: Object, pod: PodSpec) -> ClaimState:
         name, uid = found["metadata"]["name"], found["metadata"]["uid"]
-        if all(consumer["uid"] != pod.uid for consumer in found.get("status", {}).get("reservedFor", ())):
+        if not is_reserved_for(found, pod.uid):
             raise KubeplugError(f"the claim {name} is not reserved for this pod")
         if not (drivers := dict.fromkeys(result["driver"] for result in results_of(found))):
             raise KubeplugError(f"the claim {name} is not allocated")
@@ -164,7 +164,7 @@ def _by_driver(claims: Sequence[ClaimState]) -> dict[str, list[ClaimState]]:
 def _checked(
     driver: str, verb: str, asked: Sequence[ClaimState], results: Mapping[str, Answer]
 ) -> Iterator[tuple[ClaimState, Answer]]:
-    """The results up to the first fault."""
+    """Pairs each claim with its result, and raises at the first that is missing or has an error."""
     if unknown := results.keys() - {claim.ClaimUID for claim in asked}:
         raise KubeplugError(f"{driver} answered for the UID {min(unknown)!r}, which it was not asked to {verb}")
     for claim in asked:

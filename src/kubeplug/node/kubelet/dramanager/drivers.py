@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, NotFound, NotServed, slices_of
 from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
+from kubeplug.model.text import name_some
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
 from kubeplug.node.kubelet.dramanager.health import HealthCache
@@ -20,8 +20,10 @@ _NAMED_CHANGES = 4
 
 
 class DraPluginManager:
-    def __init__(self, context: Context, spawn: Spawn, history: deque[DraEndpoint]) -> None:
-        self._context, self._release, self._spawn, self._history = context, context.release, spawn, history
+    """The plugin manager's handler for the type `DRAPlugin`. It keeps each driver's endpoints and device health."""
+
+    def __init__(self, context: Context, spawn: Spawn) -> None:
+        self._context, self._release, self._spawn = context, context.release, spawn
         self._running: dict[DraEndpoint, tuple[PluginInfo, asyncio.Task[None]]] = {}
         self._health = HealthCache(context.release, context.timers.health_lease)
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
@@ -37,7 +39,7 @@ class DraPluginManager:
             endpoint.ended = "the kubelet has stopped"
 
     def endpoints(self, driver: str | None = None) -> list[DraEndpoint]:
-        """Oldest first."""
+        """The registered endpoints of one driver or of all, oldest first."""
         return [endpoint for endpoint in self._running if driver in (None, endpoint.driver)]
 
     def endpoint(self, driver: str) -> DraEndpoint:
@@ -56,7 +58,7 @@ class DraPluginManager:
         self._service(plugin)
 
     async def register(self, plugin: PluginInfo) -> None:
-        """As in the kubelet, it succeeds whether or not the endpoint can be reached."""
+        """Connects to a driver. As in the kubelet, that succeeds whether or not the endpoint can be reached."""
         for other in self.endpoints(plugin.name):
             if not self._release.keeps_several_endpoints:
                 self._end(other, "another instance has taken its place")
@@ -67,7 +69,7 @@ class DraPluginManager:
             endpoint.run(partial(self._update_wiping, plugin.name), partial(self._record_health, plugin.name))
         )
         self._running[endpoint] = plugin, task
-        self._history.append(endpoint)
+        self._context.dra_registrations.append(endpoint)
         task.add_done_callback(lambda _: endpoint.tried.set())
         await endpoint.tried.wait()
         if not endpoint.connected:
@@ -87,7 +89,7 @@ class DraPluginManager:
             self._record_health(endpoint.driver, None)
 
     def _service(self, plugin: PluginInfo) -> str:
-        """The driver's order decides."""
+        """The first DRA version in the driver's list that this release knows."""
         known = self._release.dra_services
         if service := next((version for version in plugin.versions if version in known), None):
             return service
@@ -97,7 +99,7 @@ class DraPluginManager:
         )
 
     def _health_service(self, plugin: PluginInfo) -> str | None:
-        """The kubelet's order decides."""
+        """The first health version in this release's list that the driver advertises, or is assumed to have."""
         unasked = self._release.watches_health_unasked
         return next((name for name in self._release.health_services if unasked or name in plugin.versions), None)
 
@@ -109,7 +111,7 @@ class DraPluginManager:
         self._context.timeline.touch()
 
     def _record_health(self, driver: str, report: HealthReport | None) -> None:
-        """The end of any one stream clears all of the driver's entries."""
+        """Stores a report. None means that a stream has ended, which clears all of the driver's entries."""
         if report is None:
             self._health.forget(driver)
         else:
@@ -124,7 +126,7 @@ class DraPluginManager:
             ]
             if news:
                 unhealthy = any(health is not Health.HEALTHY for _, health, _ in changes)
-                self._context.timeline.note(driver, _first_few(news), warning=unhealthy)
+                self._context.timeline.note(driver, name_some(news, _NAMED_CHANGES), warning=unhealthy)
         self._watch_leases(driver, report.time if report else time.monotonic())
         self._context.timeline.touch()
 
@@ -134,25 +136,23 @@ class DraPluginManager:
             timer.cancel()
         now = time.monotonic()
         if lapsed := self._health.lapsed(driver, since, now):
-            self._context.timeline.warn(driver, f"no health report in time, so Unknown: {_first_few(lapsed)}")
+            names = name_some(lapsed, _NAMED_CHANGES)
+            self._context.timeline.warn(driver, f"no health report in time, so Unknown: {names}")
         if (end := self._health.next_end(driver, now)) is not None:
             loop = asyncio.get_running_loop()
             self._lease_timers[driver] = loop.call_later(end - now, self._watch_leases, driver, now)
 
 
-def _first_few(items: list[str]) -> str:
-    more = f", and {len(items) - _NAMED_CHANGES} more" if len(items) > _NAMED_CHANGES else ""
-    return ", ".join(items[:_NAMED_CHANGES]) + more
-
-
 class SliceWiper:
+    """Deletes the ResourceSlices of drivers that cannot prepare claims, so that no pod is scheduled for them."""
+
     def __init__(self, context: Context, spawn: Spawn) -> None:
         self._context, self._spawn = context, spawn
         self._pending: dict[str, asyncio.Task[None]] = {}
         self.tried_at_start = asyncio.Event()
 
     def schedule(self, driver: str) -> None:
-        """More bad news does not restart the timer."""
+        """Wipes the driver's slices after the release's delay. A second call does not restart the timer."""
         if driver not in self._pending:
             delay = self._context.timers.wipe_delay if self._context.release.delays_wiping else 0
             self._pending[driver] = self._spawn(self.wipe(driver, delay))
@@ -162,7 +162,7 @@ class SliceWiper:
             task.cancel()
 
     async def wipe(self, driver: str | None, delay: float) -> None:
-        """Without a driver, all of the node's."""
+        """Deletes a driver's slices, or without one all of the node's, and retries until that works."""
         context = self._context
         backoff = Backoff(context.timers.first_backoff, context.timers.longest_backoff)
         while True:
