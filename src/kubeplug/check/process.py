@@ -96,7 +96,7 @@ class Process:
             self._guard.stdin.close()
 
     def usage(self) -> Usage:
-        """Of all its processes together. Raises `PermissionError` if they are another user's."""
+        """Sums up the usage of all its processes. Raises `PermissionError` if they are another user's."""
         descriptors = threads = memory = 0
         for pid in keeper.descendants(self._guard.pid):
             with suppress(FileNotFoundError, ProcessLookupError):

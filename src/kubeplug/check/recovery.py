@@ -26,7 +26,10 @@ class Recovery:
 async def wait_for_recovery(
     harness: Harness, since: float, *, anew: bool = True, seconds: float | None = None
 ) -> Recovery:
-    """A plugin that exits is started again once, as its pod would be. With `anew`, old connections do not count."""
+    """Waits until the plugin serves as at first. With `anew`, connections from before `since` do not count.
+
+    A plugin that exits is started again once, as its pod would be.
+    """
     registered_after, exited = since if anew else 0.0, ""
     # A plugin that has already stayed away for a whole wait is not one that merely retries slowly.
     limit = seconds or harness.timeouts.wait / (2 if "dp.kubelet-restart" in harness.failed else 1)
@@ -65,14 +68,14 @@ def judge_recovery(harness: Harness, recovery: Recovery) -> str:
 
 
 async def start_again(harness: Harness) -> Recovery:
-    """After the process has ended, with whatever it left on the node."""
+    """Starts the plugin again on the same node, with whatever the ended process left there."""
     await harness.launch()
     recovery = await wait_for_recovery(harness, harness.process.started_at, seconds=harness.timeouts.start)
     return replace(recovery, startup_time=harness.startup * 2)
 
 
 async def start_again_or_reset(harness: Harness) -> None:
-    """On the same node, where the plugin may have kept what it needs. Failing that, on a new one."""
+    """Starts the plugin again on the same node, where it may have kept its state, or failing that on a new one."""
     if not harness.failed & {"dp.sigkill", "dra.sigkill"}:
         with suppress(Fail):
             await start_again(harness)
@@ -81,7 +84,7 @@ async def start_again_or_reset(harness: Harness) -> None:
 
 
 async def restart_kubelet(harness: Harness) -> float:
-    """Returns when the new one started."""
+    """Restarts the kubelet, and returns the time at which the new one started."""
     await harness.node.stop_kubelet()
     await harness.node.start_kubelet()
     return harness.node.kubelet_started_at

@@ -73,7 +73,7 @@ def _survey(settings: Settings) -> tuple["Survey", list[str]]:
 
 
 def _print_hardware(console: "Console", hardware: Sequence["Entry"]) -> None:
-    """No table: a selector that was folded into a column could not be pasted."""
+    """Prints lines and no table: a selector that was folded into a column could not be pasted."""
     from kubeplug.terminal.tables import plain
 
     console.print("Paste a line that starts with '-' under `groups:`." if hardware else "No USB or PCI devices found.")

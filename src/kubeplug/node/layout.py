@@ -6,7 +6,6 @@ import socket
 import stat
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
@@ -18,62 +17,25 @@ STANDARD_ROOT = Path("/var/lib/kubelet")
 _REAL_KUBELETS_FILE = "cpu_manager_state"
 
 
-@dataclass(frozen=True)
 class Layout:
-    root: Path
+    """The paths under a node's root, most of them as under /var/lib/kubelet."""
 
-    @property
-    def device_plugins(self) -> Path:
-        return self.root / "device-plugins"
-
-    @property
-    def plugins_registry(self) -> Path:
-        return self.root / "plugins_registry"
-
-    @property
-    def plugins(self) -> Path:
-        return self.root / "plugins"
-
-    @property
-    def cdi(self) -> Path:
-        return self.root / "cdi"
-
-    @property
-    def static_cdi(self) -> Path:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.device_plugins = root / "device-plugins"
+        self.kubelet_socket = self.device_plugins / KUBELET_SOCKET
+        self.checkpoint = self.device_plugins / "kubelet_internal_checkpoint"
+        self.plugins_registry = root / "plugins_registry"
+        self.plugins = root / "plugins"
+        self.pod_resources_socket = root / "pod-resources" / KUBELET_SOCKET
+        self.dra_checkpoint = root / "dra_manager_state"
+        self.cdi = root / "cdi"
+        self.static_cdi = root / "cdi-static"
         """Stands for /etc/cdi, which a reboot does not erase."""
-        return self.root / "cdi-static"
-
-    @property
-    def dra_checkpoint(self) -> Path:
-        return self.root / "dra_manager_state"
-
-    @property
-    def boot_id(self) -> Path:
-        return self.root / "boot_id"
-
-    @property
-    def kubeconfig(self) -> Path:
-        return self.root / "kubeconfig"
-
-    @property
-    def kubelet_socket(self) -> Path:
-        return self.device_plugins / KUBELET_SOCKET
-
-    @property
-    def pod_resources_socket(self) -> Path:
-        return self.root / "pod-resources" / KUBELET_SOCKET
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.device_plugins / "kubelet_internal_checkpoint"
-
-    @property
-    def control_socket(self) -> Path:
-        return self.root / "control.sock"
-
-    @property
-    def lock(self) -> Path:
-        return self.root / ".node" / "lock"
+        self.boot_id = root / "boot_id"
+        self.kubeconfig = root / "kubeconfig"
+        self.control_socket = root / "control.sock"
+        self.lock = root / ".node" / "lock"
 
     def check_unused(self) -> None:
         """Refuses a root on which a kubelet serves, since starting would delete its sockets and its plugins'."""

@@ -267,7 +267,7 @@ class Node:
     # The kubelet and the machine.
 
     async def start_kubelet(self, admission_delay: float | None = None) -> None:
-        """Starts the kubelet, and returns once it accepts registrations. Its pods are admitted again in the background."""
+        """Starts the kubelet, and returns once plugins can register. It admits its pods again in the background."""
         async with self._switching:
             await self._start(admission_delay)
 
@@ -284,7 +284,7 @@ class Node:
         await self.wait_for_pods(timeout)
 
     async def reboot(self, admission_delay: float | None = None, timeout: float | None = TIMEOUT) -> None:
-        """Like `restart`, but containers end and CDI specs are erased. Plugins are left running.
+        """Reboots the node: as in `restart`, but containers end and CDI specs are erased. Plugins are left running.
 
         A pod fails for good unless its devices are listed as healthy within the admission delay. One with
         only claims waits for its driver.

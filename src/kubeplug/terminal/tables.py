@@ -15,8 +15,8 @@ _HEALTH_STYLES = {Health.HEALTHY: "green", Health.UNHEALTHY: "red", Health.UNKNO
 _PIPED_WIDTH = 10_000  # Nothing is wrapped or cut where a program may be reading.
 
 
-def make_console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
+def make_console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     return console

@@ -151,14 +151,14 @@ class StubPlugin:
             await kubelet.call(methods.REGISTER, request, _TIMEOUT)
 
     async def vanish(self) -> None:
-        """As with `kill -9`: calls in flight are cut off, and the socket file stays."""
+        """Ends as with `kill -9`: calls in flight are cut off, and the socket file stays."""
         if self._keeper:
             await stop(self._keeper)
         await self._listening.aclose()
         self._keeper = self._server = None
 
     async def stop(self) -> None:
-        """Leaves no task, connection or file."""
+        """Stops serving, and leaves no task, connection or file."""
         await self.vanish()
         self._remove_socket()
 

@@ -44,7 +44,7 @@ class ContainerAnswer:
 
 
 async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> ContainerAnswer | None:
-    """None for an answer with no container in it."""
+    """Calls `Allocate` for one container. Returns None for an answer with no container in it."""
     request = methods.ALLOCATE.request(containers=[{"ids": ids}])
     reply = await harness.node.endpoint(resource).call(methods.ALLOCATE, request, harness.timeouts.wait)
     if not reply.containers:
@@ -62,7 +62,7 @@ async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> Contai
 
 
 async def allocate(harness: Harness, resource: str, ids: Sequence[str], occasion: str = "") -> ContainerAnswer:
-    """Fails the scenario where the kubelet would reject the pod."""
+    """Calls `Allocate`, and fails the scenario where the kubelet would reject the pod."""
     what = f"Allocate of {some(ids)} ({resource}){occasion}"
     try:
         given = await ask_for(harness, resource, ids)
@@ -81,7 +81,7 @@ def spread(ids: Sequence[str], most: int) -> list[str]:
 
 
 async def _singles(harness: Harness) -> list[ContainerAnswer]:
-    """The answers are kept, so a plugin that refuses to repeat itself fails only the scenario that asks it to."""
+    """Allocates single devices, once a run, so a plugin that refuses repeats fails only the scenario about that."""
     if _singles not in harness.findings:
         harness.findings[_singles] = [
             await allocate(harness, name, [id])
@@ -102,7 +102,7 @@ async def _several(harness: Harness) -> list[ContainerAnswer]:
 
 
 async def _answers(harness: Harness) -> list[ContainerAnswer]:
-    """For judging their content. A plugin that cannot give several is judged on single devices."""
+    """The answers whose content is judged: for single devices, and for several if the plugin can give them."""
     answers = await _singles(harness)
     if "dp.allocate-several" not in harness.failed:
         with suppress(Skip, Fail):

@@ -15,6 +15,7 @@ from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
 from kubeplug.node.controlplane.allocation import PublishedDevice, Request, Unschedulable
 from kubeplug.node.controlplane.slices import is_tainted
+from kubeplug.node.kubelet.dramanager.endpoint import claims_request
 from kubeplug.wire import dra_methods
 from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
 
@@ -38,7 +39,7 @@ class PrepareAnswer:
 
 
 async def published(harness: Harness, driver: str) -> list[PublishedDevice]:
-    """Waits for them, since a driver may register before it publishes."""
+    """Waits for the driver's devices, since it may register before it publishes. Skips if there are none."""
 
     def devices() -> list[PublishedDevice]:
         return [device for device in harness.node.published if device.driver == driver]
@@ -53,7 +54,7 @@ async def published(harness: Harness, driver: str) -> list[PublishedDevice]:
 
 
 class DriverClaims:
-    """One driver's. Made by `for_each_driver`."""
+    """The claims that one scenario makes for one driver. Made by `for_each_driver`."""
 
     def __init__(self, harness: Harness, driver: str) -> None:
         self.driver = driver
@@ -61,7 +62,7 @@ class DriverClaims:
         self._made: list[Claim] = []
 
     async def allocated(self, *, count: int = 1, device: str | None = None) -> Claim:
-        """Reserved for a pod, as every claim is by the time that the kubelet prepares it."""
+        """Creates a claim and reserves it for a pod, as every claim is by the time that the kubelet prepares it."""
         await published(self._harness, self.driver)
         claim = await self._create(Request(driver=self.driver, count=count, device=device))
         try:
@@ -113,7 +114,7 @@ class DriverClaims:
         return answers[claim.uid].error if claim.uid in answers else "no result for the claim"
 
     async def prepare(self, claim: Claim, occasion: str = "") -> PrepareAnswer:
-        """Fails the scenario where the pod would be stuck."""
+        """Prepares the claim, and fails the scenario where the pod would be stuck."""
         answers = await self.ask(claim)
         _accept(f"prepare{occasion}", claim, {uid: answer.error for uid, answer in answers.items()})
         return answers[claim.uid]
@@ -133,14 +134,11 @@ class DriverClaims:
         if (endpoint := harness.dra_endpoint(self.driver)) is None:
             raise RpcError(Status.UNAVAILABLE, f"{self.driver} is not registered")
         await harness.wait(lambda: endpoint.connected or harness.process.ended)
-        method = methods[endpoint.service]
-        named = [{"namespace": claim.namespace, "name": claim.name, "uid": claim.uid} for claim in claims]
-        return await endpoint.call(
-            method, method.request(claims=named), min(harness.timeouts.start, harness.node.timers.prepare)
-        )
+        timeout = min(harness.timeouts.start, harness.node.timers.prepare)
+        return await endpoint.call(methods[endpoint.service], claims_request(claims), timeout)
 
     async def aclose(self) -> None:
-        """A driver may have changed its hardware for a claim, so each is unprepared whatever the verdict."""
+        """Unprepares and deletes every claim whatever the verdict, since a driver may have changed its hardware."""
         with suppress(RpcError):
             for claim in self._made:
                 await self._call(dra_methods.UNPREPARE, [claim])
@@ -159,7 +157,7 @@ def _accept(what: str, claim: Claim, errors: Mapping[str, str]) -> None:
 
 
 def for_each_driver(body: Callable[[Harness, DriverClaims], Awaitable[str]]) -> Callable[[Harness], Awaitable[str]]:
-    """One process may hold several drivers. The scenario is skipped only if it can be tried on none."""
+    """Runs a scenario for each of the process's drivers. It is skipped only if it can be tried on none."""
 
     async def run(harness: Harness) -> str:
         seen, lesser = [], []

@@ -8,6 +8,7 @@ from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, duration, judge, some
 from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, DriverClaims, for_each_driver, published
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
+from kubeplug.node.kubelet.dramanager.health import lease_seconds
 from kubeplug.node.releases import find_release
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods
@@ -20,7 +21,7 @@ _Key = tuple[str, str]
 
 
 def _services(harness: Harness, driver: str) -> list[str]:
-    """Up to 1.36 the kubelet also listens to a driver that advertises none."""
+    """The health services that the driver advertises or has been heard on: up to 1.36 the kubelet always listens."""
     endpoint = harness.node.dra_endpoint(driver)
     advertised = endpoint.get_info.reply.supported_versions
     heard = [report.service for report in endpoint.health_reports]
@@ -120,7 +121,7 @@ class _Leases:
         self.lapses: list[str] = []
         self.longest_gap = 0.0
         self._default = harness.node.timers.health_lease
-        self._obeys_reports = find_release(harness.node.kubelet_version).reads_health_timeouts
+        self._release = find_release(harness.node.kubelet_version)
         self._read_until = 0.0
         self._first: dict[_Key, float] = {}
         self._last: dict[_Key, tuple[float, float]] = {}
@@ -143,7 +144,7 @@ class _Leases:
             key, asked = (device.device.pool_name, device.device.device_name), device.health_check_timeout_seconds
             self._first.setdefault(key, report.time)
             self.longest_gap = max(self.longest_gap, report.time - self._last.get(key, (report.time,))[0])
-            self._last[key] = report.time, asked if asked > 0 and self._obeys_reports else self._default
+            self._last[key] = report.time, lease_seconds(asked, self._release, self._default)
 
     def _expire(self, now: float) -> None:
         self.lapses += [

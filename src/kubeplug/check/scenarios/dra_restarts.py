@@ -34,7 +34,7 @@ async def _wipe(harness: Harness) -> None:
 
 
 async def _slices_back(harness: Harness, count: int, since: float) -> float:
-    """Seconds from `since`."""
+    """Waits until `count` devices are published, and returns the seconds from `since`."""
     node, limit, harness.recovery = harness.node, harness.timeouts.slices, None
     await harness.wait(lambda: len(node.published) >= count or harness.process.ended, limit)
     if (found := len(node.published)) < count:

@@ -25,7 +25,7 @@ def print_scenarios(scenarios: Sequence[Scenario]) -> None:
 
 @contextmanager
 def showing_progress(report: Report) -> Iterator[Progress]:
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = make_console(stderr=True)
 
     def line(doing: str) -> Text:
         position = f"[{len(report.outcomes) + 1}/{report.planned}] " if len(report.outcomes) < report.planned else ""

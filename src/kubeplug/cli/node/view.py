@@ -71,7 +71,7 @@ def _plugins(plugins: Sequence[Json]) -> Table:
 
 
 def _pods(pods: Sequence[Json], most: int | None = None) -> Table:
-    """`most` limits the lines of a cell, so that drawing a huge pod does not hold up the node."""
+    """The pods' table. `most` limits the lines of a cell, so that drawing a huge pod does not hold up the node."""
     rows: list[Sequence[object]] = []
     for pod in pods:
         first: Sequence[object] = pod_key(pod["name"], pod["namespace"]), _state(pod["phase"])
@@ -130,7 +130,7 @@ async def _show_lines(node: Node, console: Console, kubeconfig: Path | None) -> 
 
 
 def _write(descriptor: int, text: bytes) -> None:
-    """Not through `sys.stdout`, whose lock a blocked thread would hold at exit."""
+    """Writes without `sys.stdout`, whose lock a blocked thread would hold at exit."""
     with open(descriptor, "wb", closefd=False) as output:
         output.write(text)
 
@@ -162,7 +162,7 @@ def _heading(node: Node, kubeconfig: Path | None) -> list[Text]:
 
 
 def _screen(node: Node, console: Console, kubeconfig: Path | None = None) -> RenderableType:
-    """Each part gets an equal share of the height, and hands on what it does not need."""
+    """Draws the live view. Each part gets an equal share of the height, and hands on what it does not need."""
     status, height = status_report(node), console.height
     example = next((name for name in status["capacity"] if "/" in name), "RESOURCE")
     hint = f"kubeplug node admit --root {shlex.quote(str(node.root))} {example}=1"

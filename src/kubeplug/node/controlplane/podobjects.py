@@ -13,7 +13,7 @@ _IMAGE = "registry.invalid/never-pulled"
 
 
 def with_named_claims(pod: PodSpec, selector: Callable[[str], Request | None]) -> PodSpec:
-    """`selector` gives the request for a resource that a DRA driver provides."""
+    """Gives each claim its name, and turns limits into a claim where `selector` has a DRA request for them."""
     own = dns_label(f"{pod.name}-devices")  # In the pod as on the API server, which health needs on 1.34.
     requests: list[Request] = []
     containers = []
@@ -103,7 +103,7 @@ async def create_pod(cluster: Cluster, pod: Object) -> Object:
 
 
 async def delete_pod(cluster: Cluster, pod: Object) -> None:
-    """Spares another Pod that has taken its name."""
+    """Deletes the Pod, unless it is gone or another has taken its name."""
     metadata = pod["metadata"]
     with suppress(NotFound, Conflict):
         preconditions = {"uid": metadata["uid"]}

@@ -43,14 +43,14 @@ Desired = Mapping[Path, UUID]
 
 
 class PluginHandler(Protocol):
-    """To refuse a plugin, raise `KubeplugError`; the plugin is told its text."""
+    """Serves one type of plugin. To refuse one, it raises `KubeplugError`, whose text the plugin is told."""
 
     def validate(self, plugin: PluginInfo) -> None: ...
 
     async def register(self, plugin: PluginInfo) -> None: ...
 
     def deregister(self, plugin: PluginInfo) -> None:
-        """Up to 1.35 this also follows a `register` that failed."""
+        """Forgets a plugin. Up to 1.35 this also follows a `register` that failed."""
 
 
 class PluginManager:
@@ -80,7 +80,7 @@ class PluginManager:
         return self.desired.get(path) == (self.actual[path].token if path in self.actual else None)
 
     async def _reconcile_path(self, path: Path) -> None:
-        """The only task for this path, so its operations never overlap."""
+        """Registers or unregisters one socket. It is the only task for this path, so operations never overlap."""
         timers = self._context.timers
         while not self._is_reconciled(path):
             if path in self.actual:
@@ -151,7 +151,7 @@ class PluginManager:
 
 
 async def watch_sockets(top: Path, on_change: Callable[[Desired], None]) -> NoReturn:
-    """Each socket is held open while it is known, so a successor cannot pass for it. No clock is involved."""
+    """Reports the sockets under `top`. Each is held open, so that a successor at its path cannot pass for it."""
     known: dict[Path, tuple[PinnedFile, UUID]] = {}
     # The kubelet's first walk enters dot-directories, and it skips those that come later.
     directories, _ = _walk(top, lambda _: True)

@@ -82,7 +82,7 @@ class PodWorkers:
         self._devices.release(pod.spec.uid)
 
     def terminate(self, pod: PodRecord) -> None:
-        """For a pod with claims, which cannot end until they are unprepared."""
+        """Starts to unprepare the claims of a deleted pod, which cannot end until that succeeds."""
         if self._resumed:
             if earlier := self._tasks.get(pod):
                 earlier.cancel()
@@ -139,7 +139,7 @@ class PodWorkers:
             await self._start(pod)
 
     async def _admit_in_turn(self, pod: PodRecord) -> None:
-        """One pod at a time, except that a hung plugin does not keep other plugins' pods out."""
+        """Admits one pod at a time, except that a hung plugin does not keep other plugins' pods out."""
         async with self._turn:
             turn = 0 if self._allocator.is_held_up(pod.spec) else self._context.timers.admission_turn
             admission = asyncio.create_task(self._allocator.admit(pod.spec, pod.running))

@@ -25,7 +25,7 @@ class Pick:
     """What the rest is chosen from, best first. Empty if there is nothing left to choose."""
 
     def complete(self, preferred: Iterable[str] = ()) -> list[str]:
-        """IDs that are no candidates are ignored, and a short answer is topped up."""
+        """Returns the final IDs. Preferred ones that are no candidates are ignored, and too few are topped up."""
         allowed = set(self.candidates)
         ranked = [*self.settled, *(name for name in preferred if name in allowed), *self.candidates]
         return list(dict.fromkeys(ranked))[: self.size]
@@ -44,7 +44,10 @@ def plan_pick(
     numa_nodes: Mapping[str, Sequence[int]],
     hinted: Set[int] | None,
 ) -> Pick:
-    """There must be enough of `reusable` and `free` together."""
+    """Narrows down the choice, from enough `reusable` and `free` devices.
+
+    Where the kubelet's pick is arbitrary, ours follows the plugin's list.
+    """
     if (needed := size - len(reusable)) <= 0:
         return Pick(size, reusable[:size])
     if hinted is None:
@@ -64,7 +67,7 @@ class Allocator:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def admit(self, pod: PodSpec, running: Collection[str]) -> None:
-        """`running` names the containers that ran when the kubelet started. Raises `Rejection`."""
+        """Allocates for each container, or raises `Rejection`. `running` are those that ran at the kubelet's start."""
         pools: _Pools = defaultdict(list)
         for container in pod.containers:
             await self._allocate(pod, container, pools, running=container.name in running)
@@ -74,7 +77,7 @@ class Allocator:
         return any(self._locks[name].locked() for container in pod.containers for name, _ in self._limits(container))
 
     async def start(self, pod: PodSpec, container: ContainerSpec) -> Edits:
-        """What the kubelet does on every creation of a container. `Allocate` is not called again."""
+        """Calls `PreStartContainer` and returns the container's edits. `Allocate` is not called again."""
         wanted = [resource for resource, count in self._limits(container) if count]
         try:
             if any(resource not in self._devices.held(pod.uid, container.name) for resource in wanted):
@@ -170,7 +173,7 @@ class Allocator:
 
 
 def merge_responses(responses: Sequence[pb.ContainerEdits]) -> tuple[Edits, list[str]]:
-    """The result, and a line for each value that was lost or is missing."""
+    """Merges the answers as the kubelet does: the first value wins. Also says what was lost or is missing."""
     warnings = [line for response in responses for line in _empty_paths(response)]
 
     def first(kind: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:

@@ -31,7 +31,7 @@ class HealthReport:
 
 
 class DraEndpoint:
-    """Its calls are in the timeline, and change nothing on the node."""
+    """A DRA driver's registration. Its calls are in the timeline, and change nothing on the node."""
 
     def __init__(self, context: Context, plugin: PluginInfo, service: str, health_service: str | None) -> None:
         self.driver, self.path = plugin.name, plugin.endpoint
@@ -64,10 +64,10 @@ class DraEndpoint:
         return await self._timeline.call(self._connection, self.driver, method, request, timeout)
 
     async def prepare(self, claims: Iterable[Claim]) -> pb.PrepareResponse:
-        return await self.call(dra_methods.PREPARE[self.service], _request(claims), self._timers.prepare)
+        return await self.call(dra_methods.PREPARE[self.service], claims_request(claims), self._timers.prepare)
 
     async def unprepare(self, claims: Iterable[Claim]) -> pb.UnprepareResponse:
-        return await self.call(dra_methods.UNPREPARE[self.service], _request(claims), self._timers.prepare)
+        return await self.call(dra_methods.UNPREPARE[self.service], claims_request(claims), self._timers.prepare)
 
     def drop(self) -> None:
         """Closes the connection, which is then made again."""
@@ -75,7 +75,7 @@ class DraEndpoint:
             self._connection.close()
 
     async def run(self, on_change: Callable[[], None], on_health: Callable[[HealthReport | None], None]) -> NoReturn:
-        """`on_health` gets None when a stream has ended."""
+        """Stays connected and follows the health stream. `on_health` gets None when a stream has ended."""
         backoff = Backoff(*_REDIAL)
         while True:
             began = time.monotonic()
@@ -123,5 +123,5 @@ class DraEndpoint:
             await asyncio.sleep(self._timers.health_reopen)
 
 
-def _request(claims: Iterable[Claim]) -> pb.Claims:
+def claims_request(claims: Iterable[Claim]) -> pb.Claims:
     return pb.Claims(claims=[pb.Claim(namespace=claim.namespace, name=claim.name, uid=claim.uid) for claim in claims])

@@ -27,11 +27,10 @@ class HealthCache:
         changed = []
         for entry in report.devices:
             key = entry.device.pool_name, entry.device.device_name
-            asked = entry.health_check_timeout_seconds if self._release.reads_health_timeouts else 0
             lease = _Lease(
                 _HEALTH.get(entry.health, Health.UNKNOWN),
                 _cut(entry.message) if self._release.shows_health_messages else "",
-                now + (asked if asked > 0 else self._default_lease),
+                now + lease_seconds(entry.health_check_timeout_seconds, self._release, self._default_lease),
             )
             if self.read(driver, *key, now) != (lease.health, lease.message):
                 changed.append(key)
@@ -57,8 +56,13 @@ class HealthCache:
         self._leases.pop(driver, None)
 
 
+def lease_seconds(asked: int, release: Release, default: float) -> float:
+    """How long a device's health holds, if its report asks for `asked` seconds."""
+    return asked if asked > 0 and release.reads_health_timeouts else default
+
+
 def _cut(message: str) -> str:
-    """By bytes, as the kubelet does, even inside a character."""
+    """Shortens a message by bytes, as the kubelet does, even inside a character."""
     if len(encoded := message.encode()) <= _LONGEST_MESSAGE:
         return message
     return encoded[: _LONGEST_MESSAGE - len("...")].decode(errors="replace") + "..."
