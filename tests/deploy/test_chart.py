@@ -120,6 +120,28 @@ def test_the_device_classes_are_those_of_kubeplug_classes(config, more, form, sa
     assert chart.all("DeviceClass") == json.loads(run(*KUBEPLUG, *command))["items"]
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        "version: v1",
+        "flags: {migStrategy: mixed}",
+        "exclude: 0",
+        "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}",
+        f"{{flags: {{}}, device: {{name: a, {NULL}}}}}",
+        f"{{devices: [{{name: a, {NULL}}}], drivers: [{{use: host, api: dra}}, host]}}",
+        "{API: DRA, Drivers: [nvidia, {Use: ' simulated ', Api: Device-Plugin}]}",
+    ],
+)
+@pytest.mark.parametrize("form", [str, yaml.safe_load])
+def test_the_pod_is_made_for_the_drivers_and_apis_that_kubeplug_loads(config, form, saved):
+    chart = Rendered({"config": form(config)})
+    entries = load_settings(Flags(config=saved(chart.config))).drivers
+    uses, apis = {entry.use for entry in entries}, {entry.api for entry in entries}
+    volumes = {volume["name"] for volume in chart.pod["volumes"]}
+    assert ("ClusterRole" in chart.kinds, "device-plugins" in volumes) == ("dra" in apis, "device-plugin" in apis)
+    assert ("nvidia-state" in volumes, "podinfo" in volumes) == ("nvidia" in uses, "simulated" in uses)
+
+
 def test_classes_for_an_older_cluster_and_for_resources_that_the_config_does_not_name():
     values = "{config: {api: dra, drivers: 'a:A'}, dra: {extraResources: [{driver: a.test, resource: b.test/c}]}}"
     older = "--kube-version=1.32.3", "--api-versions=resource.k8s.io/v1beta1/DeviceClass"

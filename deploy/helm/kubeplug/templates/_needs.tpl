@@ -1,5 +1,6 @@
 {{/*
-What the config asks of the cluster, as JSON:
+Reads from the config only what decides the release's objects, and gives it as JSON. Helm cannot run kubeplug's loader,
+and no other value says these things. The chart's tests compare the two. Every other key is kubeplug's to judge.
   devicePlugin, dra        the APIs in use
   host, nvidia, simulated  the built-in drivers in use
   custom, customDra        a driver is not built in, so the chart knows neither its name nor its resources
@@ -10,17 +11,21 @@ What the config asks of the cluster, as JSON:
 {{- $needs := dict "draDrivers" list "classes" dict -}}
 {{- $served := .Values.dra.extraResources | default list -}}
 {{- range include "kubeplug.drivers" . | fromJsonArray -}}
+  {{- $api := toString .api | lower -}}
+  {{- if not (has $api (list "device-plugin" "dra")) }}{{ fail (printf "config: api is %q; use device-plugin or dra" $api) }}{{ end -}}
   {{- $builtIn := has .use (list "host" "nvidia" "simulated") -}}
   {{- $_ := set $needs ($builtIn | ternary .use "custom") true -}}
-  {{- $_ := set $needs (eq .api "dra" | ternary "dra" "devicePlugin") true -}}
+  {{- $_ := set $needs (eq $api "dra" | ternary "dra" "devicePlugin") true -}}
   {{- if eq .use "host" }}{{ include "kubeplug.requireVisiblePaths" (list .options $.Values.hostPaths) }}{{ end -}}
-  {{- if and (eq .api "dra") $builtIn -}}
+  {{- if and (eq $api "dra") $builtIn -}}
     {{- $offer := include (print "kubeplug.offer." .use) .options | fromJson -}}
     {{- $_ := set $needs "draDrivers" (append $needs.draDrivers $offer.driver | uniq) -}}
     {{- range $offer.resources }}{{ $served = append $served (dict "driver" $offer.driver "resource" .) }}{{ end -}}
-  {{- else if eq .api "dra" -}}
+  {{- else if eq $api "dra" -}}
     {{- $_ := set $needs "customDra" true -}}
   {{- end -}}
+{{- else -}}
+  {{- fail "config: nothing to serve; add an entry to `devices` or to `drivers`" -}}
 {{- end -}}
 {{- range $served -}}
   {{- $_ := set $needs.classes .resource (append (get $needs.classes .resource | default list) .driver | uniq | sortAlpha) -}}
@@ -28,10 +33,72 @@ What the config asks of the cluster, as JSON:
 {{- toJson $needs -}}
 {{- end -}}
 
+{{/* The config's drivers, as a JSON list of {use, api, options}. */}}
+{{- define "kubeplug.drivers" -}}
+{{- $parsed := include "kubeplug.configText" . | fromYaml -}}
+{{- if $parsed.Error }}{{ fail (print "config: not a YAML mapping: " $parsed.Error) }}{{ end -}}
+{{- $config := include "kubeplug.mappings" (list $parsed) | fromJsonArray | first | default dict -}}
+{{- $api := $config.api | default "device-plugin" -}}
+{{- $devices := $config.devices | default $config.device -}}
+{{- $hostApi := "" }}{{ $drivers := list -}}
+{{- if include "kubeplug.isNvidiaFormat" $config -}}
+  {{- if $config.api -}}
+    {{- fail "config: this is NVIDIA's format, which has no `api`; put its settings under drivers: [{use: nvidia, options: ...}]" -}}
+  {{- end -}}
+  {{- $drivers = list (dict "use" "nvidia" "api" $api "options" $config) -}}
+{{- end -}}
+{{- range include "kubeplug.mappings" (list $config.drivers "use") | fromJsonArray -}}
+  {{- $options := include "kubeplug.mappings" (list .options) | fromJsonArray | first | default dict -}}
+  {{- $use := required "config.drivers: an entry has no `use`; name its driver, as in {use: nvidia}" .use | toString -}}
+  {{- if and $devices (eq $use "host") (not $options) -}}
+    {{- $hostApi = $hostApi | default .api | default $api -}}
+  {{- else -}}
+    {{- $drivers = append $drivers (dict "use" $use "api" (.api | default $api) "options" $options) -}}
+  {{- end -}}
+{{- end -}}
+{{- if $devices -}}
+  {{- $drivers = prepend $drivers (dict "use" "host" "api" ($hostApi | default $api) "options" (dict "devices" $devices)) -}}
+{{- end -}}
+{{- range $drivers -}}
+  {{- if eq .use "host" -}}
+    {{- $_ := set .options "domain" (.options.domain | default $config.domain | default "devic.es" | toString) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $drivers -}}
+{{- end -}}
+
+{{/* Takes the config's top level. Gives text if it is a file of NVIDIA's plugin, which may lack `version`. */}}
+{{- define "kubeplug.isNvidiaFormat" -}}
+{{- if hasKey . "version" }}true{{ end -}}
+{{- range pick . "flags" "sharing" "imex" "exclude" -}}
+  {{- if not (has (toJson .) (list "null" "{}" "[]" `""`)) }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+
+{{/*
+Takes a list of a value and, optionally, the key for which bare text stands. Gives a JSON list of mappings, read as
+kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '_'.
+*/}}
+{{- define "kubeplug.mappings" -}}
+{{- $value := first . }}{{ $shorthand := last . }}{{ $items := list -}}
+{{- range kindIs "slice" $value | ternary $value (list $value) -}}
+  {{- if kindIs "map" . -}}
+    {{- $item := dict -}}
+    {{- range $key, $inner := . -}}
+      {{- $_ := set $item (regexReplaceAll "[-_]" (lower (trim $key)) "") (kindIs "string" $inner | ternary (trim (toString $inner)) $inner) -}}
+    {{- end -}}
+    {{- $items = append $items $item -}}
+  {{- else if and (kindIs "string" .) (kindIs "string" $shorthand) -}}
+    {{- $items = append $items (dict $shorthand (trim .)) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $items -}}
+{{- end -}}
+
 {{/* Each takes a built-in driver's options, and gives its name and its resources. */}}
 {{- define "kubeplug.offer.host" -}}
 {{- $resources := list -}}
-{{- range include "kubeplug.folded" (list .devices) | fromJsonArray -}}
+{{- range include "kubeplug.mappings" (list .devices) | fromJsonArray -}}
   {{- if not (kindIs "string" .name) -}}
     {{- fail (printf "config: a device's name is %s; give each device a name, and put it in quotes" (toJson .name)) -}}
   {{- end -}}
@@ -46,9 +113,9 @@ What the config asks of the cluster, as JSON:
 
 {{- define "kubeplug.offer.nvidia" -}}
 {{- $resources := list "nvidia.com/gpu" -}}
-{{- range include "kubeplug.folded" (list .sharing) | fromJsonArray -}}
-  {{- range $slicing := include "kubeplug.folded" (list .timeslicing) | fromJsonArray -}}
-    {{- range include "kubeplug.folded" (list $slicing.resources) | fromJsonArray -}}
+{{- range include "kubeplug.mappings" (list .sharing) | fromJsonArray -}}
+  {{- range $slicing := include "kubeplug.mappings" (list .timeslicing) | fromJsonArray -}}
+    {{- range include "kubeplug.mappings" (list $slicing.resources) | fromJsonArray -}}
       {{- $renamed := has (toString $slicing.renamebydefault | lower) (list "true" "yes" "on" "1") -}}
       {{- $name := .rename | default (print .name (and $renamed (gt (int .replicas) 1) | ternary ".shared" "")) | toString -}}
       {{- $resources = append $resources (contains "/" $name | ternary $name (print "nvidia.com/" $name)) -}}
@@ -61,9 +128,9 @@ What the config asks of the cluster, as JSON:
 {{/* Takes the host driver's options and hostPaths. A path that the pod cannot see would silently give no device. */}}
 {{- define "kubeplug.requireVisiblePaths" -}}
 {{- $visible := concat (list "/dev" "/sys") (index . 1 | default list) -}}
-{{- range include "kubeplug.folded" (list (first .).devices) | fromJsonArray -}}
-  {{- range include "kubeplug.folded" (list .groups) | fromJsonArray -}}
-    {{- range include "kubeplug.folded" (list .paths "path") | fromJsonArray -}}
+{{- range include "kubeplug.mappings" (list (first .).devices) | fromJsonArray -}}
+  {{- range include "kubeplug.mappings" (list .groups) | fromJsonArray -}}
+    {{- range include "kubeplug.mappings" (list .paths "path") | fromJsonArray -}}
       {{- $path := toString .path | clean }}{{ $seen := not (isAbs $path) -}}
       {{- range $visible -}}
         {{- $seen = or $seen (hasPrefix (print (clean . | trimSuffix "/") "/") (print $path "/")) -}}
