@@ -106,7 +106,7 @@ def _collection(node: YamlNode, kind: inspect.CollectionType, path: str, unknown
 
 
 def _record(node: YamlNode, kind: Record, path: str, unknown: UnknownKeys) -> Any:
-    rules = rules_of(kind)
+    rules = rules_of(kind.cls)
     entries = {rules.shorthand: node} if rules.shorthand and isinstance(node.value, str) else node.require_mapping(path)
     fields = {fold(field.encode_name): field for field in kind.fields}
     fields |= {fold(alias): fields[fold(key)] for alias, key in rules.aliases.items()}

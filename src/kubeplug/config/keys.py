@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cache
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -81,8 +82,9 @@ RULES = {
 """By class, which subclasses inherit. Classes are named and not imported, so that unused drivers are not loaded."""
 
 
-def rules_of(record: Record) -> KeyRules:
-    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in record.cls.__mro__)
+@cache
+def rules_of(section: type) -> KeyRules:
+    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in section.__mro__)
     return next((RULES[name] for name in names if name in RULES), None) or KeyRules()
 
 
@@ -124,7 +126,7 @@ class UnknownKeys:
             advice = f"did you mean {meant.key!r}?"
         else:
             advice = f"did you mean {meant.path}? Check its indentation"
-        rules = rules_of(record)
+        rules = rules_of(record.cls)
         restricts = meant.restricts if meant else rules.selects and fold(key) not in _REMARKS
         if restricts or excludes or not rules.lenient:
             raise item.error(place, f"unknown key; {advice}")
@@ -136,7 +138,7 @@ class UnknownKeys:
         nearby = list(_known_keys(record, path))
         siblings = [known for known in nearby if known.path == join(path, known.key)]
         anywhere = [*nearby, *_known_keys(self._root, self._root_path)]
-        synonyms = {fold(word): fold(meant) for word, meant in rules_of(record).synonyms.items()}
+        synonyms = {fold(word): fold(meant) for word, meant in rules_of(record.cls).synonyms.items()}
         typed = fold(key)[:_LONGEST_KEY]
         typed = synonyms.get(typed, typed)
         for candidates, cutoff in (siblings, 0.85), (anywhere, 1.0), (siblings, 0.7), (anywhere, 0.8):
@@ -168,7 +170,7 @@ def _known_keys(kind: inspect.Type, path: str, enclosing: tuple[type, ...] = ())
     elif isinstance(kind, inspect.CollectionType):
         yield from _known_keys(kind.item_type, f"{path}[]", enclosing)
     elif isinstance(kind, Record) and kind.cls not in enclosing:
-        rules = rules_of(kind)
+        rules = rules_of(kind.cls)
         for each in kind.fields:
             yield _KnownKey(each.encode_name, join(path, each.encode_name), each.encode_name in rules.restricting)
         for each in kind.fields:
