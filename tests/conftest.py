@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.kubelet import start_grpcio
+from tests.support.kubelet import grpcio_settled, start_grpcio
 from tests.support.waiting import until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -68,6 +68,7 @@ def _no_leaked_threads_or_descriptors():
 @pytest.fixture
 async def _task_check():
     yield
+    await grpcio_settled()
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 

@@ -20,6 +20,7 @@ from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.proto import podresources_pb2 as podresources
 from kubeplug.wire.rpc import RpcError, Status
+from tests.support.waiting import eventually
 
 TIMEOUT = 20
 
@@ -27,6 +28,15 @@ TIMEOUT = 20
 async def start_grpcio():
     """grpcio has a thread and some descriptors while any of its objects lives, such as the one that this returns."""
     return grpc.aio.insecure_channel("unix:never-dialled")
+
+
+async def grpcio_settled():
+    """grpcio's own tasks end a moment after their channel or server has closed, and it offers no way to await them."""
+
+    def running():
+        return [task for task in asyncio.all_tasks() if "/grpc/" in task.get_coro().cr_code.co_filename]
+
+    await eventually(lambda: not running(), explain=running)
 
 
 class Connection:
@@ -168,10 +178,12 @@ class Kubelet:
 
     async def _serve(self, path, answers):
         """Each answer takes the request's bytes, and returns a message or raises `RpcError`."""
-        running = set()
+        running, closing = set(), asyncio.Event()
 
         def handler(answer):
             async def handle(request, context):
+                if closing.is_set():  # grpcio may start a handler even after it has stopped.
+                    await context.abort(grpc.StatusCode.UNAVAILABLE, "the kubelet has stopped")
                 running.add(task := asyncio.current_task())
                 task.add_done_callback(running.discard)
                 try:
@@ -182,6 +194,7 @@ class Kubelet:
             return grpc.unary_unary_rpc_method_handler(handle)
 
         async def close():
+            closing.set()
             await server.stop(None)
             for task in list(running):
                 await stop(task)
