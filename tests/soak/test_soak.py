@@ -4,8 +4,10 @@ from collections import Counter
 import pytest
 
 from tests.soak.command import counts, only, possible_here, soak
+from tests.soak.embedded import Embedded
 from tests.soak.faults import KINDS
-from tests.soak.invariants import Trace, growth
+from tests.soak.invariants import Trace, Violation, growth
+from tests.soak.rig import Options, Rig
 from tests.soak.schedule import steps
 
 ALL = list(KINDS.values())
@@ -58,11 +60,10 @@ def test_a_device_plugin_survives_every_kind_of_fault(root):
 
 
 @pytest.mark.parametrize("invariant", ["exclusive", "descriptors", "threads", "tasks", "memory", "alive"])
-def test_a_driver_that_breaks_an_invariant_is_caught(root, invariant):
-    arguments = "--faults", 30, "--patience", 0.2, "--sabotage", invariant, *only("stepped-clock")
-    status, output = soak(*arguments, directory=root)
-    assert status == 1, output
-    assert f"\n{invariant}: " in output
+async def test_a_driver_that_breaks_an_invariant_is_caught(root, invariant):
+    options = Options(faults=30, patience=0.2, sabotage=invariant, skip=tuple(KINDS.keys() - {"stepped-clock"}))
+    with pytest.raises(Violation, match=f"^{invariant}: "):
+        await Rig(Embedded(options, root)).run()
 
 
 def test_a_lost_device_is_caught_and_the_printed_command_replays_it(root):
