@@ -12,6 +12,7 @@ import random
 import subprocess
 import tempfile
 import time
+import traceback
 from collections import defaultdict
 from contextlib import ExitStack, redirect_stdout
 from functools import cached_property
@@ -98,7 +99,12 @@ def compare(name, benchmarks, turns, quick):
         for benchmark in benchmarks:
             print(f"\n== {benchmark}, at {time.monotonic() - started:.0f} s", flush=True)
             if turn := getattr(importlib.import_module(f"benchmarks.{benchmark}"), "turn", None):
-                rows = [_row(measure, *sides) for measure, sides in _take_turns(turn, old, run, turns).items()]
+                try:
+                    rows = [_row(measure, *sides) for measure, sides in _take_turns(turn, old, run, turns).items()]
+                except Exception:  # The other benchmarks are still worth their minutes.
+                    traceback.print_exc()
+                    failed.append(f"{benchmark} did not finish")
+                    continue
                 print_table([["measure", "today", name, "ratio", "with noise", ""], *rows])
                 worse += [f"{benchmark}: {row[0]}" for row in rows if row[-1] == "WORSE"]
             elif quick:
