@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from importlib.metadata import distributions
 
 import pytest
@@ -194,6 +195,10 @@ def test_the_nvidia_driver_loads_the_nodes_own_nvml_beside_a_driver_from_a_file(
         cluster.wait_for_resource("nvidia.com/gpu", 2)
         assert "a" in claims.published(cluster)
         assert len(cluster.lab("exec", "ls", "/run/kubeplug/nvidia").stdout.split()) == 2
+    (own,) = (path for path in plugin_files(cluster) if path.name == ".kubeplug")
+    kept = {path for path in own.rglob("*") if not path.is_dir()}
+    shutil.rmtree(own)
+    assert kept == {own / f"state/gpu.nvidia.com/faults/{uuid}.json" for uuid in machine.uuids}
 
 
 def test_the_image_has_exactly_the_pinned_packages_and_bytecode_for_them(image_files):
