@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from kubeplug.plugin.inventory.calls import DeviceCalls
-from kubeplug.plugin.inventory.hooks import HookError, call_hook
+from kubeplug.plugin.inventory.hooks import DeviceCalls, HookError, call_hook
 from kubeplug.system.tasks import stop
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeplug.system.systemd import ServiceManager
+from kubeplug.daemon.systemd import ServiceManager
 
 
 @pytest.mark.parametrize(

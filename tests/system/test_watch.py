@@ -9,7 +9,7 @@ import pytest
 from kubeplug import watch
 from kubeplug.system import watch as module
 from kubeplug.system.tasks import background
-from kubeplug.system.watch_plan import WatchPlan
+from kubeplug.system.watch import WatchPlan
 
 pytestmark = pytest.mark.racy
 

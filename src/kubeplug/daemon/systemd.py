@@ -3,23 +3,63 @@
 import asyncio
 import logging
 import os
+import socket
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 from kubeplug.model.device import Health
-from kubeplug.model.text import counted, name_some
+from kubeplug.model.text import counted, name_some, printable
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import State
-from kubeplug.system.systemd import ServiceManager
 from kubeplug.system.tasks import background
 
 log = logging.getLogger(__name__)
 
 _DISCOVERY_PATIENCE = 10.0
 _STATUS_INTERVAL = 2.0
+_LONGEST_VALUE = 900  # systemd drops a whole message of over 4,096 bytes, and a character takes up to 4.
+_SEND_PATIENCE = 1.0
+
+
+@dataclass
+class ServiceManager:
+    address: str
+    watchdog: float | None
+    """Seconds of silence after which systemd kills this process."""
+    _is_failing: bool = False
+
+    @classmethod
+    def take_from(cls, environment: MutableMapping[str, str]) -> "ServiceManager | None":
+        """None outside a `Type=notify` service. Removes the variables, so that no child process speaks for us."""
+        address = environment.pop("NOTIFY_SOCKET", "")
+        microseconds = environment.pop("WATCHDOG_USEC", "")
+        is_ours = environment.pop("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        if not address:
+            return None
+        watchdog = int(microseconds) / 1e6 if is_ours and microseconds.isdecimal() else None
+        return cls("\0" + address[1:] if address.startswith("@") else address, watchdog or None)
+
+    async def notify(self, **fields: object) -> bool:
+        """Says whether it was sent. It never raises, since the devices must be served either way."""
+        message = "\n".join(f"{key}={printable(str(value))[:_LONGEST_VALUE]}" for key, value in fields.items())
+        try:
+            # A socket for each message, because systemd makes its own anew when it is upgraded.
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.setblocking(False)
+                channel.connect(self.address)
+                async with asyncio.timeout(_SEND_PATIENCE):
+                    await asyncio.get_running_loop().sock_sendall(channel, message.encode())
+        except OSError as error:
+            if not self._is_failing:
+                log.warning("cannot notify systemd at NOTIFY_SOCKET=%s: %s", self.address, str(error) or "it is busy")
+            self._is_failing = True
+        else:
+            self._is_failing = False
+        return not self._is_failing
 
 
 async def supervise(

@@ -8,7 +8,7 @@ from kubeplug import Choice, Edits, Health, Note
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.deviceplugin import holders
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, listed_bytes
-from kubeplug.plugin.deviceplugin.preference import complete_choice
+from kubeplug.plugin.deviceplugin.resource import complete_choice
 from kubeplug.plugin.deviceplugin.service import device_list
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError
 from tests.support.drivers import RESOURCE, Scripted, card

@@ -8,10 +8,11 @@ import pytest
 
 from kubeplug import Health
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
-from kubeplug.plugin.dra import changed_files, service
+from kubeplug.plugin.dra import service
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.dra.slices.layout import Slice
+from kubeplug.system import watch as changed_files
 from kubeplug.system.ratelimit import SingleFlight
 from tests.plugin.dra.rig import Hooked
 from tests.support.drivers import Scripted, card

@@ -1,15 +1,17 @@
 """The pages."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from kubeplug.daemon.monitoring.http import Page, Routes
 from kubeplug.daemon.monitoring.metrics import Metrics
-from kubeplug.daemon.monitoring.readiness import reasons_not_ready
 from kubeplug.daemon.reload import Reloader
 from kubeplug.model.text import printable
+from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.serve import Serving
+from kubeplug.plugin.state import State
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -38,3 +40,14 @@ def routes(serving: Serving, reloader: Reloader) -> Routes:
         "/readyz": ready,
         "/metrics": lambda: Page(HTTPStatus.OK, generate_latest(registry), _METRICS_TYPE),
     }
+
+
+def reasons_not_ready(inventories: Iterable[Inventory], states: Mapping[str, State]) -> Iterator[str]:
+    """A node that has none of the hardware is ready, or it would hold up a whole rollout."""
+    for inventory in inventories:
+        snapshot = inventory.snapshot.value
+        if snapshot.failure or not snapshot.attempted:
+            yield f"{inventory.driver.name}: {snapshot.failure or 'the first discovery has not ended'}"
+    for name, state in states.items():
+        if not state.ready:
+            yield f"{name}: {state.detail}"

@@ -8,11 +8,10 @@ from contextlib import aclosing, asynccontextmanager
 from glob import escape
 
 from kubeplug.driver import has_hook
-from kubeplug.plugin.deviceplugin.directory import LOCK_DIRECTORY, check_plugin_directory
 from kubeplug.plugin.deviceplugin.holders import Holders
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, candidates_by_resource, select_offers
 from kubeplug.plugin.deviceplugin.quirks import audit
-from kubeplug.plugin.deviceplugin.registration import Registration
+from kubeplug.plugin.deviceplugin.registration import LOCK_DIRECTORY, Registration, check_plugin_directory
 from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory

@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin.deviceplugin.directory import is_foreign_socket
-from kubeplug.plugin.deviceplugin.registration import Registration
+from kubeplug.plugin.deviceplugin.registration import Registration, is_foreign_socket
 from kubeplug.plugin.holdings.podresources import read_allocatable_resources
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import Phase

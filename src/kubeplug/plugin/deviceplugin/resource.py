@@ -1,9 +1,10 @@
 """What the kubelet can ask of one resource, in the model's terms."""
 
 import asyncio
+import heapq
 import logging
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +15,6 @@ from kubeplug.model.grant import Choice, Grant
 from kubeplug.model.text import name_some
 from kubeplug.model.validation import edits_problem
 from kubeplug.plugin.deviceplugin.listing import Listing, uncarried_edit
-from kubeplug.plugin.deviceplugin.preference import complete_choice
 from kubeplug.plugin.inventory.hooks import HookError, call_hook
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.system.latest import Latest
@@ -148,3 +148,32 @@ class Resource:
             problem = "prefer must return a list of IDs"
         log.warning("%s: %s; making up the choice ourselves", driver.name, problem, extra={"resource": self.name})
         return ids
+
+
+def complete_choice(choice: Choice, suggested: Iterable[object] = ()) -> list[str]:
+    """A valid answer: the required IDs, then the usable suggestions, then a spread over devices.
+
+    The spread takes the device that this container has least of, then the one with the fewest replicas
+    in use, then the first discovered.
+    """
+    chosen = dict.fromkeys(choice.required)
+    for id in suggested:
+        if len(chosen) < choice.size and isinstance(id, str) and id in choice.available:
+            chosen[id] = None
+
+    taken = Counter(choice.available[id].id for id in chosen if id in choice.available)
+    free: defaultdict[str, list[str]] = defaultdict(list)
+    for id, device in choice.available.items():
+        if id not in chosen:
+            free[device.id].append(id)
+    queue = [
+        (taken[device_id], choice.available[ids[0]].replica_count - len(ids), order, ids[::-1])
+        for order, (device_id, ids) in enumerate(free.items())
+    ]
+    heapq.heapify(queue)
+    while queue and len(chosen) < choice.size:
+        ours, in_use, order, ids = heapq.heappop(queue)
+        chosen[ids.pop()] = None
+        if ids:
+            heapq.heappush(queue, (ours + 1, in_use + 1, order, ids))
+    return list(chosen)

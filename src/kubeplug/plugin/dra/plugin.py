@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 from kubeplug.cluster.api import Cluster
-from kubeplug.errors import KubeplugError, describe
+from kubeplug.errors import ConfigError, KubeplugError, describe
 from kubeplug.model.text import name_some
 from kubeplug.plugin.dra.claims.allocation import claim_text
 from kubeplug.plugin.dra.claims.cdi import CdiDirectory
@@ -14,8 +16,7 @@ from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.claims.records import Record
 from kubeplug.plugin.dra.claims.specs import Specs
-from kubeplug.plugin.dra.directories import dead_mount, require_writable
-from kubeplug.plugin.dra.events import report_events
+from kubeplug.plugin.dra.health import report_events
 from kubeplug.plugin.dra.leader import Leadership
 from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.other_api import OtherApi
@@ -242,3 +243,24 @@ async def serve_dra(inventory: Inventory, paths: KubeletPaths, cluster: Cluster,
     finally:
         plugin._leadership.release()
         plugin._checkpoint.close()
+
+
+def require_writable(directory: Path) -> None:
+    try:
+        directory.mkdir(mode=0o750, parents=True, exist_ok=True)
+        problem = None if os.access(directory, os.R_OK | os.W_OK | os.X_OK) else "it is not writable"
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise ConfigError(
+            f"cannot use {directory}: {problem}; run as root with it mounted writable, or correct --kubelet-root"
+        )
+
+
+def dead_mount(directories: Iterable[Path]) -> Path | None:
+    """One that the host has deleted under our mount of it, so that nothing can ever be made there."""
+    for directory in directories:
+        with suppress(OSError):
+            if not directory.stat().st_nlink:
+                return directory
+    return None

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kubeplug.driver import Driver
-from kubeplug.plugin.inventory.calls import DeviceCalls
 from kubeplug.plugin.inventory.changelog import log_changes
 from kubeplug.plugin.inventory.discovery import Discovery
+from kubeplug.plugin.inventory.hooks import DeviceCalls
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, background

@@ -9,7 +9,7 @@ from kubeplug.cluster import api
 from kubeplug.cluster.api import Cluster, Object
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
-from kubeplug.plugin.dra.claims import variables
+from kubeplug.plugin.dra.claims import merging as variables
 from kubeplug.plugin.dra.claims.cdi import CdiDirectory, PreparedDevice
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.records import Outcome, Record
