@@ -12,9 +12,9 @@ from typing import NoReturn
 from kubeplug.cluster.api import EVENTS, ApiError, Cluster, Forbidden, Object
 from kubeplug.model.device import Device, Health
 from kubeplug.model.text import name_some, printable, truncated
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.pool import Entry
 from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import TokenBucket
 from kubeplug.system.tasks import first_of

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from glob import escape
 from pathlib import Path
 
-from kubeplug.plugin.dra.logs import DriverLog
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.system.latest import Latest
 from kubeplug.system.locks import FileLock
 from kubeplug.system.ratelimit import Backoff

@@ -13,12 +13,11 @@ from kubeplug.model.text import name_some
 from kubeplug.plugin.dra.claims.allocation import claim_text
 from kubeplug.plugin.dra.claims.cdi import CdiDirectory
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
+from kubeplug.plugin.dra.claims.checkpoint_format import Record
 from kubeplug.plugin.dra.claims.preparer import Preparer
-from kubeplug.plugin.dra.claims.records import Record
 from kubeplug.plugin.dra.claims.specs import Specs
 from kubeplug.plugin.dra.health import report_events
 from kubeplug.plugin.dra.leader import Leadership
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.other_api import OtherApi
 from kubeplug.plugin.dra.own_node import kubelet_release
 from kubeplug.plugin.dra.pool import Catalog, build_catalog, with_vanished
@@ -30,6 +29,7 @@ from kubeplug.plugin.dra.slices.publisher import Publisher
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import Phase, State
 from kubeplug.system.latest import Latest

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from kubeplug.plugin import counters
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.service import VERSIONS, Service
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.plugin.state import Phase, State
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import Backoff

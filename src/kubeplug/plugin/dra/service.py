@@ -13,8 +13,8 @@ from kubeplug.plugin import counters
 from kubeplug.plugin.dra.claims.allocation import claim_text
 from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.health import report_health
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import ConcurrencyLimiter
 from kubeplug.system.tasks import background

@@ -9,7 +9,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Device
 from kubeplug.model.grant import Claim, Grant
 from kubeplug.model.quantity import format_quantity, parse_quantity
-from kubeplug.plugin.dra.claims.records import FORMAT, Held, Record, Request, Result
+from kubeplug.plugin.dra.claims.checkpoint_format import FORMAT, Held, Record, Request, Result
 from kubeplug.plugin.dra.pool import Catalog, Entry
 
 

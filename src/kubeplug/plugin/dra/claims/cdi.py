@@ -12,7 +12,7 @@ from kubeplug.cluster.api import Object
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.dra_names import dns_label
 from kubeplug.model.edits import DeviceNode, Edits
-from kubeplug.plugin.dra.claims.records import WHOLE_CLAIM, Outcome, Record, Result
+from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM, Outcome, Record, Result
 from kubeplug.system.files import write_atomically
 
 _MOST_LINKS = 40

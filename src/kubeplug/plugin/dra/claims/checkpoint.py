@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kubeplug.model.dra_names import dns_label
-from kubeplug.plugin.dra.claims.records import FORMAT, Outcome, Record
+from kubeplug.plugin.dra.claims.checkpoint_format import FORMAT, Outcome, Record
 from kubeplug.system.files import write_atomically
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import ChangedFiles

@@ -6,7 +6,7 @@ The runtime keeps only the last value of a variable, so each request's spec must
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from kubeplug.cluster.api import Object
-from kubeplug.plugin.dra.claims.records import WHOLE_CLAIM
+from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM
 
 Env = Mapping[str, str]
 Envs = Mapping[str, Mapping[str, Env]]

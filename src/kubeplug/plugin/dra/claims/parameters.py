@@ -10,7 +10,7 @@ from kubeplug.config.document import document_from_data
 from kubeplug.config.keys import fold
 from kubeplug.driver import Driver
 from kubeplug.errors import ConfigError
-from kubeplug.plugin.dra.claims.records import Request
+from kubeplug.plugin.dra.claims.checkpoint_format import Request
 
 _TYPE_KEYS = ("apiVersion", "kind")
 

@@ -20,8 +20,8 @@ from kubeplug.plugin import counters
 from kubeplug.plugin.dra.claims import allocation as claims
 from kubeplug.plugin.dra.claims.cdi import PreparedDevice
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
+from kubeplug.plugin.dra.claims.checkpoint_format import Record, Request
 from kubeplug.plugin.dra.claims.parameters import read_parameters
-from kubeplug.plugin.dra.claims.records import Record, Request
 from kubeplug.plugin.dra.claims.specs import Specs
 from kubeplug.plugin.dra.other_api import OtherApi
 from kubeplug.plugin.dra.pool import Catalog

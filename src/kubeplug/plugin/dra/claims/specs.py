@@ -12,8 +12,8 @@ from kubeplug.model.grant import Claim
 from kubeplug.plugin.dra.claims import merging as variables
 from kubeplug.plugin.dra.claims.cdi import CdiDirectory, PreparedDevice
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
-from kubeplug.plugin.dra.claims.records import Outcome, Record
-from kubeplug.plugin.dra.logs import DriverLog
+from kubeplug.plugin.dra.claims.checkpoint_format import Outcome, Record
+from kubeplug.plugin.logs import DriverLog
 
 log = logging.getLogger(__name__)
 

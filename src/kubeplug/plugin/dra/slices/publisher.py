@@ -9,9 +9,9 @@ from typing import NoReturn
 from kubeplug.cluster import api
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster
 from kubeplug.errors import KubeplugError, describe
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.slices.layout import Pool
 from kubeplug.plugin.dra.slices.writer import SliceWriter
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import Backoff, TokenBucket
 from kubeplug.system.tasks import first_of

@@ -11,13 +11,13 @@ from kubeplug.cluster import api
 from kubeplug.cluster.api import RESOURCE_SLICES, Change, Cluster, Object
 from kubeplug.model.device import Device
 from kubeplug.model.text import counted
-from kubeplug.plugin.dra.logs import DriverLog
 from kubeplug.plugin.dra.own_node import get_node
 from kubeplug.plugin.dra.slices.diff import Stored, plan, slice_name, taint_id
 from kubeplug.plugin.dra.slices.encoding import fingerprint
 from kubeplug.plugin.dra.slices.features import probe
 from kubeplug.plugin.dra.slices.layout import Pool, Slice, Support, chunks, lay_out
 from kubeplug.plugin.inventory.changelog import fresh
+from kubeplug.plugin.logs import DriverLog
 
 log = logging.getLogger(__name__)
 
