@@ -24,11 +24,11 @@ from benchmarks.report import print_comparison
 from kubeplug.cluster.api import NODES
 from kubeplug.cluster.http import connect
 from kubeplug.drivers.simulated import Simulated
-from kubeplug.plugin.dra.pool import build_catalog
-from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.pool import Pool, build_catalog
 from kubeplug.plugin.dra.slices.publisher import Publisher
 from kubeplug.plugin.inventory.snapshot import Snapshot
-from kubeplug.system.latest import Latest
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.tasks import background
 from tests.cluster import claims
 from tests.cluster.harness import Cluster
@@ -60,7 +60,7 @@ class Fleet:
         await cluster.create(NODES, {"metadata": {"name": name}})
         stack.push_async_callback(cluster.delete, NODES, name)
         cluster._client.event_hooks = {"request": [on_request], "response": [on_response]}
-        return Publisher(cluster, Simulated.name, name, Latest(pool), Latest(0))
+        return Publisher(cluster, Simulated.name, name, Latest(pool), Signal(), Timers())
 
     async def observe(self, cause, nodes):
         """Returns the attempts, the requests that were answered, their peak, and the seconds until all watch again."""

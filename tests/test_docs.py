@@ -13,7 +13,7 @@ from kubeplug import Driver
 from kubeplug.cli.main import main
 from kubeplug.config.drivers import load_drivers
 from kubeplug.config.settings import Flags, load_settings
-from kubeplug.plugin.discover_once import survey
+from kubeplug.plugin.discover_once import discover_once
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
@@ -78,7 +78,7 @@ async def test_a_driver_finds_its_device(source, tmp_path):
     names = {}
     exec(source, names)
     (cls,) = (value for value in names.values() if isinstance(value, type) and Driver in value.__bases__)
-    found = await survey([(cls(host_root=tmp_path), "device-plugin")])
+    found = await discover_once([(cls(host_root=tmp_path), "device-plugin")])
     assert found.problems == []
     assert [device.edits.nodes[0].host_path for _, device in found.devices] == ["/dev/fpga0"]
 

@@ -122,6 +122,7 @@ class Driver:
 
 
 def has_hook(driver: Driver, hook: str) -> bool:
+    """Whether the driver overrides the hook."""
     return getattr(getattr(driver, hook), "__func__", None) is not getattr(Driver, hook)
 
 

@@ -66,7 +66,7 @@ async def test_ready_follows_the_first_discovery_and_needs_no_kubelet(root, rece
 
 
 async def test_a_hanging_driver_does_not_hold_the_kubelet_back(root, receive, caplog):
-    async with supervised(Gated(), root, patience=0.05):
+    async with supervised(Gated(), root, timeout=0.05):
         assert "discovering" in (await receive("READY=1"))["STATUS"]
         await receive("WATCHDOG=1")
     assert "gated.example.com: still discovering" in caplog.text
@@ -75,7 +75,7 @@ async def test_a_hanging_driver_does_not_hold_the_kubelet_back(root, receive, ca
 async def test_a_failing_driver_is_ready_at_once_and_says_why(root, receive):
     driver = Gated(KubeplugError("no firmware"))
     driver.gate.set()
-    async with supervised(driver, root, patience=600):
+    async with supervised(driver, root, timeout=600):
         assert "no firmware" in (await receive("READY=1"))["STATUS"]
 
 

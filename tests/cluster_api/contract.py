@@ -19,8 +19,7 @@ from kubeplug.cluster.api import (
 )
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.scheduler import Scheduler, results_of
-from kubeplug.plugin.dra.slices.features import probe
-from kubeplug.plugin.dra.slices.layout import Support
+from kubeplug.plugin.dra.slices.features import ServerFeatures, probe
 
 DRIVER = "contract.example.com"
 
@@ -135,7 +134,7 @@ class Contract:
     async def test_the_probe_finds_the_features(self, api, node, features):
         found = await probe(api, DRIVER, node)
         apart = features.counters_apart or not features.counters
-        assert found == Support(features.taints, features.consumable_capacity, features.counters, apart)
+        assert found == ServerFeatures(features.taints, features.consumable_capacity, features.counters, apart)
 
     async def test_a_claim_is_allocated_shared_and_freed(self, api, node):
         await api.create(RESOURCE_SLICES, a_slice(node, {"name": "d"}))

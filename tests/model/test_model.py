@@ -63,12 +63,30 @@ def test_replica_ids(replicas, ids):
     assert card("a", replicas=replicas).replica_ids == ids
 
 
-def test_merging_gives_the_wider_access_to_a_shared_path():
-    narrow = Edits(nodes=[DeviceNode("/dev/a", permissions="r")], mounts=[Mount("/x", read_only=True)], groups=[1])
+def test_merging_adds_up_the_permissions_of_a_shared_node():
+    narrow = Edits(nodes=[DeviceNode("/dev/a", permissions="r", gid=5)], mounts=[Mount("/x")], groups=[1])
     wide = Edits(nodes=[DeviceNode("/dev/a", permissions="wm")], mounts=[Mount("/x")], groups=[2, 1])
     assert Edits.merge([narrow, wide]) == Edits(
-        nodes=[DeviceNode("/dev/a", permissions="rwm")], mounts=[Mount("/x")], groups=[1, 2]
+        nodes=[DeviceNode("/dev/a", permissions="rwm", gid=5)], mounts=[Mount("/x")], groups=[1, 2]
     )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        (Edits(mounts=[Mount("/x", read_only=True)]), Edits(mounts=[Mount("/x")]), "both read-only and writable"),
+        (Edits(nodes=[DeviceNode("/dev/a", uid=0)]), Edits(nodes=[DeviceNode("/dev/a", uid=1)]), "the uid of /dev/a"),
+        (
+            Edits(nodes=[DeviceNode("/a", file_mode=0o600)]),
+            Edits(nodes=[DeviceNode("/a", file_mode=0o666)]),
+            "file_mode",
+        ),
+    ],
+)
+def test_merging_lets_no_device_undo_anothers_restriction(first, second, text):
+    for parts in (first, second), (second, first):
+        with pytest.raises(KubeplugError, match=text):
+            Edits.merge(parts)
 
 
 def test_merging_joins_lists_without_repeating_an_item():

@@ -2,8 +2,9 @@ import asyncio
 
 import pytest
 
-from kubeplug.plugin.inventory.hooks import DeviceCalls, HookError, call_hook
+from kubeplug.plugin.inventory.hooks import DeviceCalls, HookError, guarded
 from kubeplug.system.tasks import stop
+from tests.support.drivers import Scripted
 
 
 class Work:
@@ -23,7 +24,7 @@ class Work:
                 raise error
             return len(self.started)
 
-        return lambda: call_hook(hook)
+        return lambda: guarded(Scripted(), "prepare", hook())
 
 
 async def abandon(calls, work, error=None):

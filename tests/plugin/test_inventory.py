@@ -8,6 +8,7 @@ import pytest
 
 from kubeplug import CounterSet, Device, Driver, Health, Note, Version
 from kubeplug.plugin.inventory.inventory import run_inventory
+from tests.support.clock import HOUR, pass_time
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually
 
@@ -135,7 +136,7 @@ async def test_a_hanging_discovery_runs_alone_and_its_devices_come_back():
         assert snapshot.devices[0].message == "discover has not answered for 0.05 s"
         driver.set(card("a"))
         await eventually(lambda: driver.discoveries == 2)
-        assert sum(thread.name == "kubeplug-discover" for thread in threading.enumerate()) == 1
+        assert sum(thread.name == "kubeplug-hook" for thread in threading.enumerate()) == 1
         driver.unstuck.set()
         await reaches(inventory, {"a": Health.HEALTHY})
 
@@ -280,7 +281,7 @@ async def test_a_replaced_driver_serves_until_its_successor_has_discovered_and_i
         await inventory.first_snapshot()
         flash = asyncio.create_task(inventory.calls.run("flash", ["a"], flashed.wait))
         for successor in skipped, new:
-            inventory.replace_driver(successor)
+            inventory.hand_over(inventory.start_instance(successor))
             await eventually(lambda successor=successor: successor.discoveries)
         skipped.unstuck.set()
         assert inventory.driver is old
@@ -292,3 +293,50 @@ async def test_a_replaced_driver_serves_until_its_successor_has_discovered_and_i
         await flash
         await eventually(lambda: old in closed)
     assert closed == [skipped, old, new]
+
+
+async def test_a_plain_changes_hook_that_blocks_before_it_returns_runs_on_a_thread():
+    class Slow(Scripted):
+        def changes(self):
+            threads.append(threading.current_thread())
+            may_return.wait()
+            return iter(())
+
+    threads, may_return = [], threading.Event()
+    async with run_inventory(Slow(card("a"))) as inventory:
+        try:
+            await reaches(inventory, {"a": Health.HEALTHY})
+            assert await eventually(lambda: threads) != [threading.main_thread()]
+        finally:
+            may_return.set()
+
+
+@pytest.mark.parametrize("step", ["set-up", "discover"])
+async def test_devices_become_unknown_when_the_grace_is_over_and_not_later(step):
+    class Failing(Scripted):
+        discovery_grace = 3
+
+        async def __aenter__(self):
+            if step == "set-up" and self is not old:
+                raise OSError("no library")
+
+    async with run_inventory(old := Failing(card("a"))) as inventory:
+        await inventory.first_snapshot()
+        inventory.hand_over(inventory.start_instance(Failing(OSError("no bus"))))
+        await pass_time(2.5)
+        assert health_of(inventory.snapshot.value) == {"a": Health.HEALTHY}
+        await pass_time(0.6)
+        assert health_of(inventory.snapshot.value) == {"a": Health.UNKNOWN}
+
+
+async def test_rescans_keep_their_interval_for_hours():
+    class Polled(Driver):
+        name, discoveries = "a.b", 0
+
+        async def discover(self):
+            self.discoveries += 1
+            yield card("a")
+
+    async with run_inventory(polled := Polled()), run_inventory(watching := Scripted(card("a"))):
+        await pass_time(2 * HOUR + 5)
+    assert (polled.discoveries, watching.discoveries) == (pytest.approx(721, abs=3), 121)

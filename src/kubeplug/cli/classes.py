@@ -51,7 +51,7 @@ def classes(
     from kubeplug.config.drivers import load_drivers
     from kubeplug.config.settings import load_settings
     from kubeplug.drivers.host import Host
-    from kubeplug.plugin.discover_once import survey
+    from kubeplug.plugin.discover_once import discover_once
     from kubeplug.plugin.dra.classes import device_classes
 
     set_up_logging(log_level, timestamps=False)
@@ -66,7 +66,7 @@ def classes(
     # Classes are for the whole cluster, so what a config names counts whether or not this machine has it.
     served = {(d.name, resource) for d, _ in loaded.drivers if isinstance(d, Host) for resource in d.resources}
     others = [(driver, api) for driver, api in loaded.drivers if not isinstance(driver, Host)]
-    if (found := run_until_signalled(survey(others))) is None:
+    if (found := run_until_signalled(discover_once(others))) is None:
         raise click.Abort
     served |= {(driver.name, device.resource) for driver, device in found.devices}
     served |= {(driver.name, resource) for driver, _ in others or loaded.drivers for resource in resources}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from kubeplug.drivers.host.catalog import Entry
-    from kubeplug.plugin.discover_once import Survey
+    from kubeplug.plugin.discover_once import Findings
 
 
 @click.command()
@@ -33,7 +33,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
     The exit status is 1 if a discovery failed or a device was left out, and 2 if a driver did not load.
     """
     from kubeplug.drivers.host.catalog import list_hardware
-    from kubeplug.plugin.discover_once import Survey
+    from kubeplug.plugin.discover_once import Findings
 
     set_up_logging(log_level, timestamps=False)
     logging.getLogger("kubeplug.plugin.inventory.changelog").setLevel(logging.CRITICAL)  # The listing says the same.
@@ -42,7 +42,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
         found, failures = _survey(load_settings(flags))
     else:
         require_host_root(flags)
-        found, failures = Survey([], [], []), []
+        found, failures = Findings([], [], []), []
     problems = [*failures, *found.problems]
     hardware = list(list_hardware(flags.host_root.absolute())) if everything else []
     if output == "json":
@@ -61,13 +61,13 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
     click.get_current_context().exit(2 if failures else 1 if problems else 0)
 
 
-def _survey(settings: Settings) -> tuple["Survey", list[str]]:
+def _survey(settings: Settings) -> tuple["Findings", list[str]]:
     """What the drivers find, and why any did not load."""
     from kubeplug.config.drivers import load_drivers
-    from kubeplug.plugin.discover_once import survey
+    from kubeplug.plugin.discover_once import discover_once
 
     loaded = load_drivers(settings)
-    if (found := run_until_signalled(survey(loaded.drivers))) is None:
+    if (found := run_until_signalled(discover_once(loaded.drivers))) is None:
         raise click.Abort
     return found, loaded.failures
 

@@ -121,3 +121,13 @@ class Cluster(Protocol):
 def slices_of(node: str, driver: str | None = None) -> Fields:
     """Selects a node's ResourceSlices, or one driver's among them."""
     return {"spec.nodeName": node} | ({"spec.driver": driver} if driver else {})
+
+
+async def get_node(cluster: Cluster, name: str) -> Object:
+    """Returns the Node that we run on. Raises `KubeplugError`."""
+    try:
+        return await cluster.get(NODES, name)
+    except NotFound:
+        raise KubeplugError(
+            f"there is no Node {name!r}; if the kubelet has joined the cluster, set --node-name to its name"
+        ) from None

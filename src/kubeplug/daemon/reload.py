@@ -5,7 +5,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from glob import escape
 
@@ -15,7 +14,7 @@ from kubeplug.errors import ConfigError, KubeplugError, describe
 from kubeplug.plugin.serve import Serving
 from kubeplug.system.tasks import background
 from kubeplug.system.threads import in_daemon_thread
-from kubeplug.system.watch import watch
+from kubeplug.system.watch import on_change
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class Reloader:
         return self._loaded.failures
 
     def request(self) -> None:
-        """Unlike a change of the file, this is answered in the log even if nothing differs."""
+        """Asks for a reload, as on SIGHUP. Unlike a change of the file, it is logged even if nothing differs."""
         self._asked = True
         self._wanted.set()
 
@@ -54,11 +53,10 @@ class Reloader:
 
     async def _follow_file(self) -> None:
         if self._flags.config and not self._flags.piped_config:
-            async with aclosing(watch(escape(os.fspath(self._flags.config)))) as changes:
-                async for _ in changes:
-                    self._wanted.set()
+            await on_change(escape(os.fspath(self._flags.config)), self._wanted.set)
 
     async def _reload(self, asked: bool) -> None:
+        """Loads the file, serves its drivers, and counts the result. Any failure leaves the old config in use."""
         try:
             settings, loaded = await in_daemon_thread(lambda: self._load(asked), "kubeplug-reload")
             changed = loaded.drivers != self._loaded.drivers

@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_CLEAN_UP_PATIENCE = 25.0  # Under a pod's default grace period.
-_STRAGGLER_PATIENCE = 2.0
+_CLEAN_UP_TIMEOUT = 25.0  # Under a pod's default grace period.
+_STRAGGLER_TIMEOUT = 2.0
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
@@ -25,7 +25,7 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
         # Runs even while a driver's `async def` blocks the event loop.
         received.append(number)
         _restore_defaults()
-        _exit_later(_CLEAN_UP_PATIENCE, 1, "cannot stop in order; does an `async def` hook block?")
+        _exit_later(_CLEAN_UP_TIMEOUT, 1, "cannot stop in order; does an `async def` hook block?")
 
     async def supervise() -> T | None:
         loop = asyncio.get_running_loop()
@@ -41,7 +41,7 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
         await asyncio.wait([task])
         if received:  # Our own clean-up is over, but Python would wait for ever for what a driver has left.
             status = 0 if received[0] == signal.SIGTERM else 128 + received[0]
-            _exit_later(_STRAGGLER_PATIENCE, status, "a driver's task or thread does not end; exiting without it")
+            _exit_later(_STRAGGLER_TIMEOUT, status, "a driver's task or thread does not end; exiting without it")
         return None if task.cancelled() else task.result()
 
     os.register_at_fork(after_in_child=_leave_signals_to_the_child)

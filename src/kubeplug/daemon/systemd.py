@@ -19,10 +19,10 @@ from kubeplug.system.tasks import background
 
 log = logging.getLogger(__name__)
 
-_DISCOVERY_PATIENCE = 10.0
+_DISCOVERY_TIMEOUT = 10.0
 _STATUS_INTERVAL = 2.0
 _LONGEST_VALUE = 900  # systemd drops a whole message of over 4,096 bytes, and a character takes up to 4.
-_SEND_PATIENCE = 1.0
+_SEND_TIMEOUT = 1.0
 
 
 @dataclass
@@ -51,7 +51,7 @@ class ServiceManager:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
                 channel.setblocking(False)
                 channel.connect(self.address)
-                async with asyncio.timeout(_SEND_PATIENCE):
+                async with asyncio.timeout(_SEND_TIMEOUT):
                     await asyncio.get_running_loop().sock_sendall(channel, message.encode())
         except OSError as error:
             if not self._is_failing:
@@ -63,27 +63,27 @@ class ServiceManager:
 
 
 async def supervise(
-    serving: Serving, config_problem: Callable[[], str | None] = lambda: None, patience: float = _DISCOVERY_PATIENCE
+    serving: Serving, config_problem: Callable[[], str | None] = lambda: None, timeout: float = _DISCOVERY_TIMEOUT
 ) -> None:
-    """Runs until it is cancelled. The kubelet's start waits for a first discovery for at most `patience`."""
+    """Runs until it is cancelled. The kubelet's start waits for a first discovery for at most `timeout`."""
     manager = ServiceManager.take_from(os.environ)
     if manager is None:
         await asyncio.Event().wait()
         return
     try:
-        async with background(_announce_readiness(manager, serving, patience)):
+        async with background(_announce_readiness(manager, serving, timeout)):
             await _keep_reporting(manager, serving, config_problem)
     finally:
         await manager.notify(STOPPING=1, STATUS="stopping; running pods keep their devices")
 
 
-async def _announce_readiness(manager: ServiceManager, serving: Serving, patience: float) -> None:
+async def _announce_readiness(manager: ServiceManager, serving: Serving, timeout: float) -> None:
     # Waiting for registration instead would deadlock, since the kubelet starts after this message.
     with suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await serving.discovered()
     if slow := [name for name, snapshot in _snapshots(serving) if not snapshot.attempted]:
-        log.warning("%s: still discovering after %g s; letting the kubelet start", ", ".join(slow), patience)
+        log.warning("%s: still discovering after %g s; letting the kubelet start", ", ".join(slow), timeout)
     while not await manager.notify(READY=1, STATUS=status_line(_snapshots(serving), serving.states())):
         await asyncio.sleep(_STATUS_INTERVAL)
 

@@ -81,7 +81,7 @@ class Edits:
         )
 
     def __or__(self, other: "Edits") -> "Edits":
-        """Both, and as with dicts, `other` wins for a variable, an annotation or a container path."""
+        """Combines the two. As with dicts, `other` wins for a variable, an annotation or a container path."""
         return replace(
             Edits.merge(replace(part, nodes=(), mounts=(), env={}, annotations={}) for part in (self, other)),
             nodes=tuple({node.container_path: node for node in (*self.nodes, *other.nodes)}.values()),
@@ -92,10 +92,11 @@ class Edits:
 
     @staticmethod
     def merge(parts: Iterable["Edits"]) -> "Edits":
-        """The edits of several devices in one container, in order and without repeats.
+        """Merges the edits of several devices in one container, in order and without repeats.
 
         Different values of one variable or annotation are joined with commas, which is how such variables
-        list devices. Two host paths for one container path are an error: one would hide the other.
+        list devices. Raises `KubeplugError` where one part would hide or undo another, as two host paths for one
+        container path would, or a writable mount beside a read-only one.
         """
         parts = list(parts)
         return Edits(
@@ -113,9 +114,21 @@ def _merge_nodes(nodes: Iterable[DeviceNode]) -> list[DeviceNode]:
     for node in nodes:
         if (earlier := merged.setdefault(node.container_path, node)) != node:
             _require_same_source(earlier, node)
-            permissions = "".join(dict.fromkeys(earlier.permissions + node.permissions))
-            merged[node.container_path] = replace(earlier, permissions=permissions)
+            merged[node.container_path] = replace(
+                earlier,
+                permissions="".join(dict.fromkeys(earlier.permissions + node.permissions)),
+                uid=_agreed("uid", earlier, node),
+                gid=_agreed("gid", earlier, node),
+                file_mode=_agreed("file_mode", earlier, node),
+            )
     return list(merged.values())
+
+
+def _agreed(field: str, first: DeviceNode, second: DeviceNode) -> int | None:
+    values: set[int] = {getattr(first, field), getattr(second, field)} - {None}
+    if len(values) > 1:
+        raise KubeplugError(f"devices of one container disagree on the {field} of {first.container_path}; set one")
+    return next(iter(values), None)
 
 
 def _merge_mounts(mounts: Iterable[Mount]) -> list[Mount]:
@@ -123,7 +136,10 @@ def _merge_mounts(mounts: Iterable[Mount]) -> list[Mount]:
     for mount in mounts:
         if (earlier := merged.setdefault(mount.container_path, mount)) != mount:
             _require_same_source(earlier, mount)
-            merged[mount.container_path] = replace(earlier, read_only=False)
+            raise KubeplugError(
+                f"{mount.container_path} would be both read-only and writable in one container; "
+                "make the mounts alike, or give them different container paths"
+            )
     return list(merged.values())
 
 

@@ -11,15 +11,15 @@ from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 
 
 @dataclass(frozen=True)
-class Survey:
+class Findings:
     devices: Sequence[tuple[Driver, Device]]
     notes: Sequence[str]
     problems: Sequence[str]
     """Failed discoveries, and devices that were left out."""
 
 
-def summarise(inventories: Sequence[Inventory], dra: Collection[Inventory] = ()) -> Survey:
-    """`dra` are those of `inventories` that DRA serves."""
+def summarise(inventories: Sequence[Inventory], dra: Collection[Inventory] = ()) -> Findings:
+    """Returns what is served of the inventories' snapshots. `dra` are those that DRA serves."""
     offers, rejections = build_offers(inventory for inventory in inventories if inventory not in dra)
     served = {
         (resource, offer.device.id): (offer.inventory.driver, offer.device)
@@ -38,10 +38,10 @@ def summarise(inventories: Sequence[Inventory], dra: Collection[Inventory] = ())
         snapshot, name = inventory.snapshot.value, inventory.driver.name
         notes += [f"{name}: {note}" for note in snapshot.notes]
         problems += [f"{name}: {problem}" for problem in (snapshot.failure, *snapshot.rejections) if problem]
-    return Survey(devices, notes, [*problems, *rejections])
+    return Findings(devices, notes, [*problems, *rejections])
 
 
-async def survey(drivers: Iterable[tuple[Driver, Api]]) -> Survey:
+async def discover_once(drivers: Iterable[tuple[Driver, Api]]) -> Findings:
     async with AsyncExitStack() as stack:
         apis = {await stack.enter_async_context(run_inventory(driver)): api for driver, api in drivers}
         for inventory in apis:

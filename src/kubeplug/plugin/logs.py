@@ -1,11 +1,14 @@
-"""Log lines that name their driver, in the text and as a field."""
+"""Log lines that name their driver and their claim, in the text and as fields."""
 
 import logging
 from collections.abc import MutableMapping
 from typing import Any
 
 from kubeplug.model.grant import Claim
-from kubeplug.plugin.dra.claims.allocation import claim_text
+
+
+def claim_text(claim: Claim) -> str:
+    return f"{claim.namespace}/{claim.name}"
 
 
 class DriverLog(logging.LoggerAdapter[logging.Logger]):

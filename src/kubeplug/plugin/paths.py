@@ -23,7 +23,7 @@ class KubeletPaths:
 
     @classmethod
     def under(cls, root: Path) -> "KubeletPaths":
-        """The layout of an embedded node, which reboots by changing the file `boot_id`."""
+        """Returns the paths of an embedded node, which reboots by changing the file `boot_id`."""
         return cls(
             root=root,
             plugin_directory=root / DEFAULT_PLUGIN_DIRECTORY.name,
@@ -35,7 +35,7 @@ class KubeletPaths:
     def inferred(
         cls, plugin_directory: Path, root: Path | None, cdi_directory: Path = DEFAULT_CDI_DIRECTORY
     ) -> "KubeletPaths":
-        """Without a `root`, a moved plugin directory must not lead us to another kubelet's other sockets."""
+        """Finds the root beside the plugin directory if it is not given, so that all paths are one kubelet's."""
         plugin_directory = plugin_directory.absolute()
         if root is None:
             is_standard = plugin_directory.name == DEFAULT_PLUGIN_DIRECTORY.name
@@ -52,6 +52,9 @@ class KubeletPaths:
 
     def plugin_data(self, driver: str) -> Path:
         return self.root / "plugins" / driver
+
+    def publisher_lock(self, driver: str) -> Path:
+        return self.plugin_data(driver) / "publisher.lock"
 
     def state_directory(self, driver: str, api: Api) -> Path:
         """Returns `Driver.state_directory`, below a directory that `api` needs mounted writable in any case."""

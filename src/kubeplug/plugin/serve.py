@@ -1,31 +1,32 @@
 """Serves drivers to a kubelet: the whole of `kubeplug run`, as a block."""
 
-import asyncio
-import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from kubeplug.driver import Api, Driver, api_problem
-from kubeplug.errors import ConfigError
+from kubeplug.errors import ConfigError, KubeplugError
+from kubeplug.model.names import DNS_SUBDOMAIN
 from kubeplug.plugin import counters
+from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.deviceplugin.plugin import DevicePlugin, serve_device_plugin
+from kubeplug.plugin.holdings.podresources import PodResources
+from kubeplug.plugin.inventory.discovery import Discovery
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import State
+from kubeplug.plugin.timers import Timers
 from kubeplug.system.lifetime import Held, hold
-from kubeplug.system.tasks import Spawn, background
+from kubeplug.system.tasks import Spawn, background, move_on_after
 
 if TYPE_CHECKING:  # A process that serves only device plugins loads none of this.
     from kubeplug.cluster.api import Cluster
     from kubeplug.plugin.dra.plugin import DraPlugin
 
 T = TypeVar("T")
-
-_SUCCESSOR_PATIENCE = 2.0
 
 
 @dataclass(eq=False)
@@ -41,13 +42,13 @@ class Serving:
 
     def __init__(
         self,
-        paths: KubeletPaths,
+        context: PluginContext,
         node_name: str | None,
         connect: Callable[[], Awaitable["Cluster"]],
         inventory_tasks: Spawn,
         socket_tasks: Spawn,
     ) -> None:
-        self._paths = paths
+        self._context = context
         self._node_name = node_name
         self._connect = connect
         self._inventory_tasks = inventory_tasks
@@ -83,26 +84,44 @@ class Serving:
         A new instance of a driver that is being served takes over its sockets, so nothing registers again.
         """
         _check(drivers)
-        for driver, api in drivers:
-            driver.state_directory = self._paths.state_directory(driver.name, api)
         kept, removed = _match(drivers, self._served)
+        wanted: list[_Served] = []
+        successors: dict[_Served, Discovery] = {}
         async with AsyncExitStack() as undo:
-            wanted = [old or await self._start(*new, undo) for new, old in zip(drivers, kept, strict=True)]
-            plain = [served.inventory.value for served in wanted if served.api is Api.DEVICE_PLUGIN]
-            if plain and self._device_plugin is None:
-                self._device_plugin = (await hold(serve_device_plugin([], self._paths), self._socket_tasks)).value
+            # Set the new instances up beside the old ones.
+            for (driver, api), old in zip(drivers, kept, strict=True):
+                driver.state_directory = self._context.paths.state_directory(driver.name, api)
+                if old is None:
+                    running = run_inventory(driver, self._context.timers)
+                    wanted.append(_Served(driver, api, await _hold_undoably(running, self._inventory_tasks, undo)))
+                    continue
+                wanted.append(old)
+                if old.driver is not driver:
+                    successors[old] = old.inventory.value.start_instance(driver)
+                    undo.callback(old.inventory.value.discard, successors[old])
+
+            # Refuse the change if it would trade an instance that works for one that does not.
+            for served in wanted:
+                if served in successors:
+                    await _require_no_worse(successors[served], [served])
+                elif served not in self._served:
+                    alike = [old for old in removed if type(old.driver) is type(served.driver)]
+                    await _require_no_worse(served.inventory.value.current, alike)
+
+            for served in wanted:
+                await self._open_sockets(served, undo)
             undo.pop_all()
-        with suppress(TimeoutError):  # A resource may be moving from one driver to another.
-            async with asyncio.timeout(_SUCCESSOR_PATIENCE):
-                for served in wanted if removed else ():
-                    await served.inventory.value.first_snapshot()
-        for served, (driver, _) in zip(wanted, drivers, strict=True):
-            if served.driver is not driver:
-                served.driver = driver
-                served.inventory.value.replace_driver(driver)
+
+        # Nothing fails from here on.
+        async with move_on_after(self._context.timers.successor):  # A resource may be moving between drivers.
+            for served in wanted if removed else ():
+                await served.inventory.value.first_snapshot()
+        for served, successor in successors.items():
+            served.driver = successor.driver
+            served.inventory.value.hand_over(successor)
         self._served = wanted
         if self._device_plugin:
-            self._device_plugin.serve(plain)
+            self._device_plugin.serve([served.inventory.value for served in wanted if served.api is Api.DEVICE_PLUGIN])
         for served in removed:
             if served.dra:
                 if all(plugin.name != served.driver.name for plugin in self.dra):
@@ -110,15 +129,23 @@ class Serving:
                 await served.dra.release()
             await served.inventory.release()
 
-    async def _start(self, driver: Driver, api: Api, undo: AsyncExitStack) -> _Served:
-        served = _Served(driver, api, await _hold_undoably(run_inventory(driver), self._inventory_tasks, undo))
-        if api is Api.DRA:
+    async def _open_sockets(self, served: _Served, undo: AsyncExitStack) -> None:
+        if served.api is Api.DEVICE_PLUGIN and self._device_plugin is None:
+            self._device_plugin = (await hold(serve_device_plugin(self._context), self._socket_tasks)).value
+        elif served.api is Api.DRA and served.dra is None:
             from kubeplug.plugin.dra.plugin import serve_dra
 
             node = _node_name(self._node_name)
-            serving = serve_dra(served.inventory.value, self._paths, await self._connect(), node)
+            serving = serve_dra(served.inventory.value, self._context, await self._connect(), node)
             served.dra = await _hold_undoably(serving, self._socket_tasks, undo)
-        return served
+
+
+async def _require_no_worse(new: Discovery, replaced: Sequence[_Served]) -> None:
+    """Raises if the set-up of `new` fails or hangs, while one of the instances that it replaces is set up."""
+    if any(old.inventory.value.current.is_set_up for old in replaced):
+        await new.set_up_tried.wait()
+        if new.set_up_failure:
+            raise KubeplugError(f"{new.driver.name}: {new.set_up_failure}")
 
 
 async def _hold_undoably(block: AbstractAsyncContextManager[T], spawn: Spawn, undo: AsyncExitStack) -> Held[T]:
@@ -130,7 +157,7 @@ async def _hold_undoably(block: AbstractAsyncContextManager[T], spawn: Spawn, un
 def _match(
     drivers: Sequence[tuple[Driver, Api]], running: Sequence[_Served]
 ) -> tuple[list[_Served | None], list[_Served]]:
-    """For each of `drivers`, what it continues, if anything; and what is left over."""
+    """Pairs each of `drivers` with the running one that it continues, if any. Also returns those left over."""
     kept = [next((old for old in running if old.driver is driver and old.api is api), None) for driver, api in drivers]
     left = [old for old in running if old not in kept]
     for index, (driver, api) in enumerate(drivers):
@@ -151,8 +178,9 @@ async def serve_drivers(
     node_name: str | None = None,
     kubeconfig: Path | None = None,
     cluster: "Cluster | None" = None,
+    timers: Timers | None = None,
 ) -> AsyncIterator[Serving]:
-    """Entering waits for neither the drivers nor the kubelet. Leaving removes the sockets first.
+    """Serves drivers for a block. Entering waits for neither them nor the kubelet; leaving removes the sockets first.
 
     DRA uses `cluster`, or else connects with `kubeconfig` or the pod's service account.
     """
@@ -165,8 +193,14 @@ async def serve_drivers(
             cluster = await connections.enter_async_context(connect(kubeconfig, counters.API_REQUESTS))
         return cluster
 
-    async with AsyncExitStack() as connections, background() as inventory_tasks, background() as socket_tasks:
-        serving = Serving(paths, node_name, connect_once, inventory_tasks, socket_tasks)
+    timers = timers or Timers()
+    context = PluginContext(paths, timers, PodResources(paths, timers))
+    async with (
+        AsyncExitStack() as connections,
+        background(context.pod_resources.run()) as inventory_tasks,
+        background() as socket_tasks,
+    ):
+        serving = Serving(context, node_name, connect_once, inventory_tasks, socket_tasks)
         await serving.update(list(drivers))
         yield serving
 
@@ -181,8 +215,8 @@ def _check(drivers: Sequence[tuple[Driver, Api]]) -> None:
 
 
 def _node_name(given: str | None) -> str:
-    """Trimmed and in lower case, as the kubelet makes its own."""
+    """Returns the Node's name, trimmed and in lower case, as the kubelet makes its own."""
     name = (given or socket.gethostname()).strip().lower()
-    if len(name) > 253 or not all(re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?", part) for part in name.split(".")):
+    if not DNS_SUBDOMAIN.fullmatch(name):
         raise ConfigError(f"{name!r} is not a Node's name; set --node-name to what 'kubectl get nodes' shows")
     return name

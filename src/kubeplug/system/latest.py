@@ -42,6 +42,11 @@ class Latest(Generic[T]):
         """The present value, then the newest after each change."""
         return _Follower(self)
 
+    async def on_change(self, callback: Callable[[], object]) -> None:
+        """Calls `callback` now and after each change, until it is cancelled."""
+        async for _ in self.follow():
+            callback()
+
 
 class _Follower(AsyncIterator[T]):
     # Not a generator, which would need closing when its reader is cancelled.
@@ -52,3 +57,13 @@ class _Follower(AsyncIterator[T]):
     async def __anext__(self) -> T:
         self._seen = value = await self._source.until(lambda value: value is not self._seen)
         return value
+
+
+class Signal(Latest[int]):
+    """Counts something that happens, so that a follower can wait for the next time."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def fire(self) -> None:
+        self.set(self.value + 1)

@@ -13,15 +13,17 @@ class Backoff:
     """Delays between attempts. They double from `first` to `longest`, less up to a quarter so that peers drift."""
 
     def __init__(self, first: float, longest: float) -> None:
+        self.attempts = 0
         self._first = self._delay = min(first, longest)
         self._longest = longest
 
     def next(self) -> float:
+        self.attempts += 1
         delay, self._delay = self._delay, min(self._delay * 2, self._longest)
         return delay * random.uniform(0.75, 1.0)
 
     def reset(self) -> None:
-        self._delay = self._first
+        self.attempts, self._delay = 0, self._first
 
 
 class TokenBucket:

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -68,3 +68,17 @@ async def background(*coroutines: Coroutine[Any, Any, Any]) -> AsyncIterator[Spa
             raise
         failure = failures.exceptions[0]
     raise failure
+
+
+@asynccontextmanager
+async def move_on_after(seconds: float | None) -> AsyncIterator[None]:
+    """Leaves the block without an error when the time is up. None means no limit."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            yield
+
+
+async def forever() -> NoReturn:
+    """Waits until it is cancelled."""
+    while True:
+        await asyncio.Event().wait()

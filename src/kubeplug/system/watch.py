@@ -1,4 +1,4 @@
-"""Notices changes to paths, with inotify or else by polling."""
+"""Notices changes to files, with inotify or else by polling."""
 
 import asyncio
 import errno
@@ -7,8 +7,8 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
@@ -63,8 +63,15 @@ async def watch(paths: StrPath | Iterable[StrPath]) -> AsyncGenerator[None, None
             notifier.close()
 
 
+async def on_change(paths: StrPath | Iterable[StrPath], callback: Callable[[], object]) -> None:
+    """Calls `callback` for each item of `watch(paths)`, until it is cancelled."""
+    async with aclosing(watch(paths)) as changes:
+        async for _ in changes:
+            callback()
+
+
 class WatchPlan:
-    """One look at the file system for the given globs."""
+    """What must be watched to notice any change to some globs, as found by one look at the file system."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.entries: defaultdict[str, set[str]] = defaultdict(set)
@@ -156,7 +163,7 @@ def _warn_of_polling(patterns: list[str], error: OSError) -> None:
 
 
 def _needs_own_watch(directory: str, name: StrPath) -> bool:
-    """Sockets and device nodes do not, and they are what comes and goes when time counts."""
+    """Whether it is a file or a link. Sockets and device nodes, which come and go when time counts, are not."""
     try:
         mode = os.lstat(os.path.join(directory, name)).st_mode
     except OSError:
@@ -231,7 +238,10 @@ class _Notifier:
 
 
 class ChangedFiles:
-    """The kernel queues an event before the writer's call returns, so no answer is out of date."""
+    """Tells which files of a directory have changed, so that a reader need not look at them all.
+
+    The kernel queues an event before the writer's call returns, so no answer is out of date.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

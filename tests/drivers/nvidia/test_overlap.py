@@ -21,7 +21,7 @@ def watchers_of(gpu):
 
 def start_reload(served, driver):
     driver.state_directory = served.inventory.driver.state_directory
-    served.inventory.replace_driver(driver)
+    served.inventory.hand_over(served.inventory.start_instance(driver))
 
 
 async def reload(served, driver):

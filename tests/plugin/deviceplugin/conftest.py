@@ -3,6 +3,7 @@ import pytest
 from kubeplug import Api
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
+from kubeplug.plugin.timers import Timers
 from tests.support.kubelet import Kubelet
 
 
@@ -19,4 +20,8 @@ async def kubelet(idle_kubelet):
 
 @pytest.fixture
 def served(root):
-    return lambda *drivers: serve_drivers([(driver, Api.DEVICE_PLUGIN) for driver in drivers], KubeletPaths.under(root))
+    def serve(*drivers, **timers):
+        pairs = [(driver, Api.DEVICE_PLUGIN) for driver in drivers]
+        return serve_drivers(pairs, KubeletPaths.under(root), timers=Timers(**timers))
+
+    return serve

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -6,10 +7,8 @@ from hypothesis import strategies as st
 
 from kubeplug import Choice, Edits, Health, Note
 from kubeplug.model.dra_names import dns_label
-from kubeplug.plugin.deviceplugin import holders
 from kubeplug.plugin.deviceplugin.listing import Listing, Offer, listed_bytes
 from kubeplug.plugin.deviceplugin.resource import complete_choice
-from kubeplug.plugin.deviceplugin.service import device_list
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.waiting import eventually
@@ -23,7 +22,7 @@ from tests.support.waiting import eventually
 def test_the_size_estimate_is_exact(id, replicas, numa_nodes):
     device = card(id, replicas=replicas, numa_nodes=numa_nodes, health=Health.UNHEALTHY)
     listing = Listing(dict.fromkeys(device.replica_ids, Offer(device, None)))
-    assert listed_bytes(device) == device_list(listing).ByteSize()
+    assert listed_bytes(device) == listing.message.ByteSize()
 
 
 async def test_a_list_over_the_limit_loses_its_largest_device_and_names_the_maximum(kubelet, served, caplog):
@@ -72,9 +71,9 @@ def test_the_default_choice_is_valid_and_as_spread_as_can_be(data, counts):
 
 @pytest.mark.racy
 class TestHeldDevices:
-    @pytest.fixture(autouse=True)
-    def _recheck_often(self, monkeypatch):
-        monkeypatch.setattr(holders, "RECHECK_INTERVAL", 0.01)
+    @pytest.fixture
+    def served(self, served):
+        return partial(served, pod_resources_poll=0.01)
 
     async def test_a_held_one_stays_unhealthy_until_its_pod_ends(self, idle_kubelet, served):
         kubelet = await idle_kubelet.start(pod_resources=True)

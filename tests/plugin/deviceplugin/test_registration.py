@@ -160,21 +160,19 @@ async def test_the_kubelet_drops_us_and_touches_no_file(kubelet, served, how):
         assert {path.name for path in kubelet.sockets()} == {"kubelet.sock", second.request.endpoint}
 
 
-async def test_a_connection_that_closes_before_any_stream(kubelet, served, monkeypatch):
-    monkeypatch.setattr(registration, "STREAM_TIMEOUT", 3600)
+async def test_a_connection_that_closes_before_any_stream(kubelet, served):
     kubelet.opens_streams = False
-    async with served(two_cards()) as serving:
+    async with served(two_cards(), stream=3600) as serving:
         await state(serving, Phase.REGISTERED)
         kubelet.opens_streams = True
         kubelet.plugins[0].connection.close()
         await kubelet.plugin(RESOURCE, health=BOTH)
 
 
-async def test_a_kubelet_that_never_opens_the_stream(kubelet, served, monkeypatch, caplog):
+async def test_a_kubelet_that_never_opens_the_stream(kubelet, served, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr(registration, "STREAM_TIMEOUT", 0.01)
     kubelet.opens_streams = False
-    async with served(two_cards()):
+    async with served(two_cards(), stream=0.01):
         await kubelet.until(lambda: len(kubelet.plugins) > 1)
     assert "opened no ListAndWatch stream" in caplog.text
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from kubeplug import Api
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
@@ -11,6 +12,7 @@ from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
+from kubeplug.plugin.timers import Timers
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods, methods
 from kubeplug.wire.client import dial
@@ -97,9 +99,13 @@ class Rig:
         self.cluster = cluster or MemoryCluster()
         self.scheduler = Scheduler(self.cluster, NODE)
         self.checkpoints = self.paths.plugin_data(DRIVER) / "claims"
+        self.timers = Timers(reconnect_spread=0.1)
+
+    def set_timers(self, **seconds):
+        self.timers = replace(self.timers, **seconds)
 
     def serving(self, driver):
-        return serve_drivers([(driver, Api.DRA)], self.paths, node_name=NODE, cluster=self.cluster)
+        return serve_drivers([(driver, Api.DRA)], self.paths, node_name=NODE, cluster=self.cluster, timers=self.timers)
 
     def sockets(self):
         return set(self.paths.registry.glob("*.sock"))
@@ -130,14 +136,17 @@ class Rig:
         for _ in range(200):
             await asyncio.sleep(0)
 
-    async def claim(self, name, *results, config=(), pod=None):
+    async def claim(self, name, *results, config=(), pod=None, pods=(), owned=False):
         """An allocated claim, whatever is published. A result is a device's name, or its fields."""
         claim = await self.scheduler.create_claim(name, [Request()])
+        if owned:
+            claim["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", "name": pod, "uid": pod}]
+            claim = await self.cluster.update(RESOURCE_CLAIMS, claim)
         defaults = {"request": "main", "driver": DRIVER, "pool": NODE}
         results = [defaults | ({"device": result} if isinstance(result, str) else result) for result in results]
         claim["status"] = {
             "allocation": {"devices": {"results": results, "config": list(config)}},
-            "reservedFor": [{"resource": "pods", "name": pod, "uid": pod}] if pod else [],
+            "reservedFor": [{"resource": "pods", "name": each, "uid": each} for each in (pod, *pods) if each],
         }
         await self.cluster.update_status(RESOURCE_CLAIMS, claim)
         return dra_pb2.Claim(namespace="default", name=name, uid=claim["metadata"]["uid"])

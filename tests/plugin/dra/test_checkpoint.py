@@ -1,13 +1,16 @@
 """What a later process finds of the claims that an earlier one had."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import inspect
 
-from kubeplug import Capacity, DeviceNode, Edits, Mount, Taint, Version
+from kubeplug import Capacity, Device, DeviceNode, Edits, Mount, Taint, Version
 from kubeplug.cluster.api import RESOURCE_CLAIMS
+from kubeplug.plugin.dra.claims.checkpoint_format import StoredDevice
 from kubeplug.wire.proto import dra_pb2
 from tests.plugin.dra.cards import Speed, Tunable, cards, config
 from tests.plugin.dra.rig import Hooked, Rig
@@ -109,7 +112,7 @@ async def test_a_kill_at_any_step_loses_nothing_and_books_nothing_twice(rig, mon
                 assert not (await peer.prepare(rival)).error
 
 
-@pytest.mark.parametrize("damage", [b"", b'{"version":1,"cla', b"\xff\x00", b'{"version":2}', b"[]"])
+@pytest.mark.parametrize("damage", [b"", b'{"version":1,"cla', b"\xff\x00", b'{"version":1}', b"[]"])
 async def test_a_damaged_checkpoint_is_set_aside_and_the_others_are_kept(rig, damage, caplog):
     hurt, whole = await rig.claim("hurt", "a"), await rig.claim("whole", "b")
     async with rig.run(Hooked(*cards("a", "b"))) as peer:
@@ -133,3 +136,66 @@ async def test_a_checkpoint_of_format_1_loads_even_with_fields_that_we_do_not_kn
     assert grant.devices == (
         card("a", edits=Edits(nodes=[DeviceNode("/dev/null", "/dev/a")]), attributes={"firmware": Version("1.0.0")}),
     )
+
+
+def raise_version(path, **changes):
+    path.write_text(content := json.dumps(json.loads(path.read_text()) | {"version": 2} | changes))
+    return content
+
+
+@pytest.mark.parametrize("suffix", ["json", "outcome"])
+@pytest.mark.parametrize("rebooted", [False, True])
+async def test_what_a_newer_release_stored_is_left_alone_and_keeps_its_devices(rig, suffix, rebooted, caplog):
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        await peer.prepare(newer := await rig.claim("newer", "a"))
+    content = raise_version(path := rig.checkpoints / f"{newer.uid}.{suffix}", partition="p1")
+    if rebooted:
+        rig.paths.boot_id_file.write_text("another boot")
+    async with rig.run(driver := Hooked(*cards("a", "b"))) as peer:
+        assert "a newer kubeplug wrote" in (await peer.prepare(newer)).error
+        assert "a newer kubeplug wrote" in await peer.unprepare(newer)
+        await rig.cluster.delete(RESOURCE_CLAIMS, "newer", namespace="default")
+        assert (await peer.prepare(await rig.claim("rival", "a"))).error
+        assert not (await peer.prepare(await rig.claim("other", "b"))).error
+    assert (driver.calls, path.read_text()) == (["prepare b"], content)
+    assert caplog.text.count("Until then its claim keeps its devices") == 1
+
+
+async def test_no_device_is_granted_beside_a_newer_record_that_we_cannot_read(rig):
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        await peer.prepare(old := await rig.claim("old", "b"))
+    (path := rig.checkpoints / "u1.json").write_text('{"version": 2}')
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        assert "cannot tell which devices are free" in (await peer.prepare(new := await rig.claim("new", "a"))).error
+        assert (peer.state.ready, str(path) in peer.state.detail) == (False, True)
+        assert await peer.unprepare(old) == ""
+        path.unlink()
+        assert not (await peer.prepare(new)).error
+
+
+async def test_a_long_list_of_replicas_is_not_stored_and_the_granted_ones_keep_their_places(rig):
+    device = card("a", replicas=[f"replica-{number}" for number in range(1000)])
+    async with rig.run(first := Hooked(device)) as peer:
+        await peer.prepare(claim := await rig.claim("c", "replica-7", "replica-900"))
+    assert (rig.checkpoints / f"{claim.uid}.json").stat().st_size < 1000
+    async with rig.run(second := Hooked()) as peer:
+        await peer.unprepare(claim)
+    assert first.grants[0].devices == (device,)
+    (grant,) = second.grants
+    assert [grant.devices[0].replica_ids.index(id) for id in grant.replica_ids] == [7, 900]
+    assert grant.devices[0].replica_count == 1000
+
+
+def test_every_field_of_a_device_is_stored_or_knowingly_left_out():
+    def names(kind):
+        found = set()
+        for field in getattr(kind, "fields", ()):
+            found |= {(field.name,), *((field.name, *rest) for rest in names(field.type))}
+        parts = (
+            getattr(kind, "types", ()),
+            [getattr(kind, key) for key in ("item_type", "value_type") if hasattr(kind, key)],
+        )
+        return found.union(*(names(part) for group in parts for part in group))
+
+    stored = {path[1:] for path in names(inspect.type_info(StoredDevice)) if path[0] == "device"}
+    assert names(inspect.type_info(Device)) - stored == {("edits", "annotations")}  # DRA refuses those.

@@ -38,15 +38,15 @@ async def test_a_flapping_device_writes_only_a_burst(rig):
     driver = Scripted(card("a"))
     async with rig.run(driver) as peer:
         await rig.idle()
-        for number in range(3 * events.BURST):
+        for number in range(3 * events.EVENT_BURST):
             await change(peer, driver, card("a", health=Health.HEALTHY if number % 2 else Health.UNHEALTHY))
             await rig.idle()
-    assert len(written(rig)) == events.BURST
+    assert len(written(rig)) == events.EVENT_BURST
 
 
 async def test_after_a_pause_the_event_says_how_things_stand(rig, monkeypatch):
-    monkeypatch.setattr(events, "BURST", 1)
-    monkeypatch.setattr(events, "INTERVAL", 0.2)
+    monkeypatch.setattr(events, "EVENT_BURST", 1)
+    rig.set_timers(event=0.2)
     driver = Scripted(card("a"))
     async with rig.run(driver) as peer:
         await rig.idle()

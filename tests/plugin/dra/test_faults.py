@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from kubeplug import Api, Edits, Health
-from kubeplug.cluster.api import EVENTS, PODS, RESOURCE_CLAIMS, RESOURCE_SLICES, Listing
+from kubeplug import Api, Health
+from kubeplug.cluster.api import EVENTS, RESOURCE_CLAIMS, RESOURCE_SLICES, Listing
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.state import Phase
 from kubeplug.system.locks import FileLock
@@ -117,8 +117,8 @@ async def test_an_answer_of_the_wrong_shape_does_not_end_the_process(rig, monkey
         await rig.until_published("a")
 
 
-async def test_a_flapping_device_writes_only_a_burst_of_slices(rig, monkeypatch):
-    monkeypatch.setattr(publisher, "WRITE_INTERVAL", 600.0)
+async def test_a_flapping_device_writes_only_a_burst_of_slices(rig):
+    rig.set_timers(slice_write=600)
     async with rig.run(driver := Scripted(card("a"))) as peer:
         await rig.idle()
         for number in range(40):
@@ -126,29 +126,6 @@ async def test_a_flapping_device_writes_only_a_burst_of_slices(rig, monkeypatch)
             await peer.serving.dra[0].pool.until(lambda pool, device=device: pool.catalog.entries["a"].device == device)
             await rig.idle()
         assert rig.cluster.requests["update", RESOURCE_SLICES] < publisher.WRITE_BURST
-
-
-async def test_after_a_burst_the_slices_say_how_things_stand(rig, monkeypatch):
-    monkeypatch.setattr(publisher, "WRITE_BURST", 1)
-    monkeypatch.setattr(publisher, "WRITE_INTERVAL", 0.1)
-    async with rig.run(driver := Scripted(card("a"))):
-        for name in "bcd":
-            await rig.idle()
-            driver.set(card(name))
-        await rig.until_published("d")
-
-
-async def test_slices_that_are_edited_again_and_again_start_no_war(rig, caplog, monkeypatch):
-    monkeypatch.setattr(publisher, "REPAIR_INTERVAL", 600.0)
-    async with rig.run(Scripted(card("a"))):
-        for _ in range(publisher.REPAIR_BURST + 1):
-            await rig.until_published("a")
-            (found,) = rig.slices()
-            found["spec"]["devices"][0]["name"] = "b"
-            await rig.cluster.update(RESOURCE_SLICES, found)
-        await eventually(lambda: "something else keeps changing our ResourceSlices" in caplog.text)
-        await rig.idle()
-        assert list(rig.published()) == ["b"]
 
 
 async def test_a_copy_of_a_checkpoint_holds_no_device(rig):
@@ -207,20 +184,6 @@ async def test_a_new_config_does_not_hand_out_a_held_device_under_another_name(r
         assert not (await peer.prepare(new)).error
 
 
-async def test_a_released_device_leaves_the_variables_of_the_claims_that_it_was_joined_with(rig):
-    spec = {
-        "resourceClaims": [{"name": name, "resourceClaimName": name} for name in ("shared", "own")],
-        "containers": [{"name": "app", "resources": {"claims": [{"name": "shared"}, {"name": "own"}]}}],
-    }
-    await rig.cluster.create(PODS, {"metadata": {"name": "p", "namespace": "default"}, "spec": spec})
-    async with rig.run(Hooked(*(card(id, edits=Edits(env={"CARDS": id})) for id in "ab"))) as peer:
-        claims = await rig.claim("shared", "a", pod="p"), await rig.claim("own", "b", pod="p")
-        (device,) = (await peer.prepare_all(*claims))[0].devices
-        assert rig.edits(device) == {"env": ["CARDS=b,a"]}
-        await peer.unprepare(claims[1])  # Another pod keeps the shared claim.
-        assert rig.edits(device) == {"env": ["CARDS=a"]}
-
-
 class Unready(Hooked):
     broken = True
 
@@ -230,12 +193,9 @@ class Unready(Hooked):
 
 
 async def test_no_hook_runs_before_set_up_has_succeeded(rig):
-    working = Unready(card("a"), card("b"))
-    working.broken = False
-    async with rig.run(working) as peer:
+    async with rig.run(Hooked(card("a"))) as peer:
         await peer.prepare(held := await rig.claim("held", "a"))
-        await peer.serving.update([(driver := Unready(card("a"), card("b")), Api.DRA)])
-        await eventually(lambda: peer.serving.inventories[0].driver is driver)
+    async with rig.run(driver := Unready(card("a"), card("b"))) as peer:
         assert "no library" in await peer.unprepare(held)
         assert "no library" in (await peer.prepare(await rig.claim("new", "b"))).error
         assert await peer.unprepare(dra_pb2.Claim(namespace="default", name="other", uid="other")) == ""

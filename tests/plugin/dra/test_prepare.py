@@ -1,11 +1,14 @@
 import asyncio
+import multiprocessing
+import re
 import shutil
+import signal
+import warnings
 
 import pytest
 
 from kubeplug import Claim, CounterSet, Edits
 from kubeplug.cluster.api import RESOURCE_CLAIMS
-from kubeplug.plugin.dra import service
 from kubeplug.wire.proto import dra_pb2
 from kubeplug.wire.rpc import RpcError
 from tests.plugin.dra.cards import cards, config
@@ -96,7 +99,8 @@ async def test_two_instances_never_give_one_device_to_two_claims(rig):
 
 
 @pytest.mark.racy
-async def test_a_slow_hook_outlasts_the_deadline_and_holds_up_only_its_own_devices(rig, monkeypatch):
+async def test_a_slow_hook_outlasts_the_deadline_and_holds_up_only_its_own_devices(rig):
+    rig.set_timers(claim=1)
     driver = Hooked(*cards("a", "b"))
     driver.gates["a"] = asyncio.Event()
     async with rig.run(driver) as peer:
@@ -110,9 +114,7 @@ async def test_a_slow_hook_outlasts_the_deadline_and_holds_up_only_its_own_devic
         assert "still held" in (await peer.prepare(await rig.claim("rival", "a"))).error
         driver.set(*cards("b"))  # Flashing takes it off the bus.
         await eventually(lambda: "taints" in rig.published().get("a", {}))
-        with monkeypatch.context() as patch:
-            patch.setattr(service, "CLAIM_TIMEOUT", 0.05)
-            assert "still running after 0.05 s" in (await peer.prepare(slow)).error
+        assert "still running after 1 s" in (await peer.prepare(slow)).error
         retry = asyncio.create_task(peer.prepare(slow))
         driver.gates["a"].set()
         assert (await retry).devices
@@ -191,7 +193,10 @@ async def test_nothing_in_a_claim_steers_a_path(rig, monkeypatch):
     assert bystander.read_text() == "{}"
 
 
-@pytest.mark.parametrize(("result", "text"), [(None, "expected Edits"), (Edits(annotations={"a": "b"}), "annotations")])
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [(None, "return grant.edits"), (3, "expected Edits"), (Edits(annotations={"a": "b"}), "annotations")],
+)
 async def test_what_dra_cannot_carry_is_an_error(rig, result, text):
     class Odd(Hooked):
         def prepare(self, grant):
@@ -199,3 +204,34 @@ async def test_what_dra_cannot_carry_is_an_error(rig, result, text):
 
     async with rig.run(Odd(*cards("a"))) as peer:
         assert text in (await peer.prepare(await rig.claim("c", "a"))).error
+
+
+async def test_every_failing_release_is_reported(rig):
+    driver = Hooked(*cards("a", "b", "c"))
+    driver.failing = {"release a", "release c"}
+    async with rig.run(driver) as peer:
+        await peer.prepare(claim := await rig.claim("c", *({"device": id, "request": f"r{id}"} for id in "abc")))
+        assert re.findall(r"request '(\w+)': release failed", await peer.unprepare(claim)) == ["rc", "ra"]
+    assert driver.calls[3:] == ["release c", "release b", "release a"]
+
+
+async def test_a_child_that_prepare_forks_does_not_keep_the_claims_lock(rig):
+    class Forking(Hooked):
+        async def prepare(self, grant):
+            self.child = multiprocessing.get_context("fork").Process(target=signal.pause)
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # We have threads.
+                self.child.start()
+            return grant.edits
+
+        async def release(self, grant):
+            self.child.kill()
+
+    async with rig.run(driver := Forking(*cards("a"))) as peer:
+        await peer.prepare(claim := await rig.claim("c", "a"))
+        try:
+            assert await peer.unprepare(claim) == ""
+            await eventually(lambda: not driver.child.is_alive())
+        finally:
+            driver.child.kill()
+            driver.child.join()
+            driver.child.close()

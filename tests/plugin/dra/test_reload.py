@@ -1,7 +1,8 @@
 import pytest
 
-from kubeplug import Api
+from kubeplug import Api, KubeplugError
 from tests.plugin.dra.rig import Hooked
+from tests.support.clock import HOUR, pass_time
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.kubelet import Kubelet
 from tests.support.waiting import eventually
@@ -32,3 +33,22 @@ async def test_a_driver_moves_from_one_api_to_the_other_and_back(rig):
         await peer.serving.update([(Scripted(card("a")), Api.DRA)])
         await kubelet.plugin(RESOURCE, health={})
         await eventually(rig.sockets)
+
+
+class Broken(Hooked):
+    async def __aenter__(self):
+        if not self.findings:
+            raise OSError("no library")
+
+
+@pytest.mark.parametrize("change", ["options", "name", "api"])
+async def test_an_instance_whose_set_up_fails_does_not_replace_one_that_works(rig, change):
+    old, new = Broken(card("a")), Broken()
+    new.apis, new.name = list(Api), "renamed.example.com" if change == "name" else new.name
+    async with rig.run(old) as peer:
+        with pytest.raises(KubeplugError, match="set-up failed: OSError: no library"):
+            await peer.serving.update([(new, Api.DEVICE_PLUGIN if change == "api" else Api.DRA)])
+        await pass_time(HOUR / 4)
+        assert not (await peer.prepare(await rig.claim("c", "a"))).error
+        assert "taints" not in rig.published()["a"]
+    assert (old.calls, new.calls) == (["prepare a"], [])

@@ -15,6 +15,7 @@ from kubeplug.plugin.dra.slices.layout import Slice
 from kubeplug.system import watch as changed_files
 from kubeplug.system.ratelimit import SingleFlight
 from tests.plugin.dra.rig import Hooked
+from tests.support.clock import pass_time
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually
 
@@ -34,7 +35,7 @@ def counting(patch, owner, name):
 
 
 async def test_a_claim_costs_as_many_reads_however_many_others_are_prepared(rig, monkeypatch):
-    reads, costs = counting(monkeypatch, Checkpoint, "_read"), []
+    reads, costs = counting(monkeypatch, Checkpoint, "_read_file"), []
     async with rig.run(Scripted(*cards(40))) as peer:
         for number in range(40):
             before = len(reads)
@@ -42,7 +43,17 @@ async def test_a_claim_costs_as_many_reads_however_many_others_are_prepared(rig,
             costs.append(len(reads) - before)
         before = len(reads)
         assert await peer.unprepare(claim) == ""
-    assert max(*costs, len(reads) - before) < 20
+    assert max(*costs, len(reads) - before) < 5
+
+
+async def test_a_prepare_reads_the_checkpoint_once(rig, monkeypatch):
+    async with rig.run(Hooked(*cards(2))) as peer:
+        await peer.prepare(await rig.claim("other", "d1"))
+        claim = await rig.claim("c", "d0", pod="p")
+        await pass_time(1)
+        reads = counting(monkeypatch, Checkpoint, "read")
+        assert (await peer.prepare(claim)).devices
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("fault", [None, "no inotify", "deleted directory"])
@@ -61,8 +72,8 @@ async def test_an_instance_sees_at_once_what_another_has_prepared_and_released(r
             assert await one.unprepare(held) == ""
 
 
-async def test_a_burst_of_claims_takes_turns_and_health_does_not_wait_for_one(rig, monkeypatch):
-    monkeypatch.setattr(service, "_TURN", 600.0)
+async def test_a_burst_of_claims_takes_turns_and_health_does_not_wait_for_one(rig):
+    rig.set_timers(slow_claim=600)
     driver, gate = Hooked(*cards(30)), asyncio.Event()
     driver.gates = {device.id: gate for device in cards(30)}
     async with rig.run(driver) as peer, peer.health() as reports:
@@ -72,13 +83,13 @@ async def test_a_burst_of_claims_takes_turns_and_health_does_not_wait_for_one(ri
         await eventually(lambda: driver.calls)
         driver.set(*cards(29), card("d29", health=Health.UNHEALTHY, message="hot"))
         await eventually(lambda: reports[-1]["d29"].message == "hot")
-        assert rig.cluster.requests["get", RESOURCE_CLAIMS] - fetched == service._CLAIMS_AT_ONCE
+        assert rig.cluster.requests["get", RESOURCE_CLAIMS] - fetched == service.CLAIMS_AT_ONCE
         gate.set()
         assert all(prepared.devices for prepared in await call)
 
 
-async def test_hung_hooks_give_up_their_turns(rig, monkeypatch):
-    monkeypatch.setattr(service, "_TURN", 0.01)
+async def test_hung_hooks_give_up_their_turns(rig):
+    rig.set_timers(slow_claim=0.01)
     driver, gate = Hooked(*cards(20)), asyncio.Event()
     driver.gates = {device.id: gate for device in cards(19)}
     async with rig.run(driver) as peer:
@@ -109,8 +120,8 @@ async def test_a_sick_device_has_only_its_own_slice_described_again(rig, monkeyp
     assert {found.entries[0].name for found, *_ in described} == {"d256"}
 
 
-async def test_a_wipe_is_left_to_end_and_costs_one_write_a_slice(rig, monkeypatch):
-    monkeypatch.setattr(publisher, "_WIPE_IS_OVER_AFTER", 600.0)
+async def test_a_wipe_is_left_to_end_and_costs_one_write_a_slice(rig):
+    rig.set_timers(slice_wipe=600)
     async with rig.run(Scripted(*cards(130))):
         await rig.idle()
         before = rig.cluster.requests.copy()
@@ -130,7 +141,7 @@ async def test_a_node_that_loses_the_server_waits_its_turn_until_it_has_somethin
         return high
 
     drawn = []
-    monkeypatch.setattr(publisher, "SPREAD", (600.0, 600.0))
+    rig.set_timers(reconnect_spread=600)
     monkeypatch.setattr(publisher.random, "uniform", longest)
     async with rig.run(driver := Scripted(card("a"))) as peer:
         await rig.idle()

@@ -1,48 +1,208 @@
-"""Variables that list devices, in a container that uses several requests."""
+"""Edits that meet in one container, from several requests or claims."""
+
+import json
+import shutil
+from itertools import combinations, permutations, product
 
 import pytest
 
+from kubeplug import DeviceNode, Edits, Mount
 from kubeplug.cluster.api import PODS
-from kubeplug.wire.proto import dra_pb2
 from tests.plugin.dra.cards import cards
 from tests.plugin.dra.rig import Hooked
+from tests.support.drivers import card
+from tests.support.waiting import eventually
+
+
+async def create_pod(rig, *containers, name="p"):
+    """A container is a list of `claim` or `claim/request`."""
+    claims = {use.partition("/")[0] for uses in containers for use in uses}
+    spec = {
+        "resourceClaims": [{"name": claim, "resourceClaimName": claim} for claim in claims],
+        "containers": [
+            {
+                "name": f"c{number}",
+                "resources": {"claims": [dict(zip(("name", "request"), use.split("/"), strict=False)) for use in uses]},
+            }
+            for number, uses in enumerate(containers)
+        ],
+    }
+    await rig.cluster.create(PODS, {"metadata": {"name": name, "namespace": "default"}, "spec": spec})
+
+
+def request(name):
+    return {"device": name, "request": name}
+
+
+def outcomes(rig, replies, *uses, keeps_repeats=False, variable="CARDS"):
+    """What a container may see in the variable, in any order of its claims, as the kubelet and a runtime make it."""
+    known = {f"{s['kind']}={d['name']}": d["containerEdits"] for s in rig.specs() for d in s["devices"]}
+    seen = set()
+    for order in permutations(use.partition("/")[::2] for use in uses):
+        ids = [
+            id
+            for claim, wanted in order
+            for device in replies[claim].devices
+            if wanted in ("", *device.request_names)
+            for id in device.cdi_device_ids
+        ]
+        ids = ids if keeps_repeats else dict.fromkeys(ids)
+        env = dict(setting.split("=") for id in ids for setting in known[id].get("env", ()))
+        seen.add("".join(sorted(env.get(variable, "").split(","))))
+    return seen
+
+
+async def prepare(peer, *claims):
+    replies = dict(zip((claim.name for claim in claims), await peer.prepare_all(*claims), strict=True))
+    assert [reply.error for reply in replies.values()] == [""] * len(claims)
+    return replies
 
 
 @pytest.mark.parametrize("may_read_pods", [True, False])
 async def test_a_container_sees_the_devices_of_all_its_requests(rig, may_read_pods, caplog):
-    uses = [{"name": "x", "request": "main"}, {"name": "y"}]
-    spec = {
-        "resourceClaims": [
-            {"name": "x", "resourceClaimName": "first"},
-            {"name": "y", "resourceClaimTemplateName": "t"},
-        ],
-        "containers": [{"name": "app", "resources": {"claims": uses}}],
-    }
-    status = {"resourceClaimStatuses": [{"name": "y", "resourceClaimName": "second"}]}
-    await rig.cluster.create(PODS, {"metadata": {"name": "p", "namespace": "default"}, "spec": spec, "status": status})
+    await create_pod(rig, ["x/a", "y"])
     rig.cluster.forbidden = set() if may_read_pods else {("get", PODS)}
     async with rig.run(Hooked(*cards("a", "b", "c"))) as peer:
-        claims = (
-            await rig.claim("first", "a", {"device": "b", "request": "b"}, pod="p"),
-            await rig.claim("second", "c", pod="p"),
-        )
-        first, second = await peer.prepare_all(*claims)
-
-    def listed(result, request=None):
-        ids = [id for d in result.devices if request in (None, *d.request_names) for id in d.cdi_device_ids]
-        return rig.edits(dra_pb2.Device(cdi_device_ids=ids[-1:]))["env"]
-
-    assert (listed(first), listed(first, "b")) == (["CARDS=a,b"], ["CARDS=b"])
-    assert listed(first, "main") + listed(second) == (["CARDS=a,c"] * 2 if may_read_pods else ["CARDS=a", "CARDS=c"])
+        claims = await rig.claim("x", request("a"), request("b"), pod="p"), await rig.claim("y", "c", pod="p")
+        replies = await prepare(peer, *claims)
+    assert (outcomes(rig, replies, "x"), outcomes(rig, replies, "x/b")) == ({"ab"}, {"b"})
+    assert outcomes(rig, replies, "x/a", "y") == ({"ac"} if may_read_pods else {"a", "c"})
     assert ("cannot get pods" in caplog.text) != may_read_pods
 
 
 async def test_a_pod_that_uses_only_whole_claims_gets_no_extra_entry(rig):
-    spec = {
-        "resourceClaims": [{"name": "x", "resourceClaimName": "c"}],
-        "containers": [{"name": "app", "resources": {"claims": [{"name": "x"}]}}],
-    }
-    await rig.cluster.create(PODS, {"metadata": {"name": "p", "namespace": "default"}, "spec": spec})
+    await create_pod(rig, ["x", "y"])
+    async with rig.run(Hooked(*cards("a", "b", "c"))) as peer:
+        claims = await rig.claim("x", "a", request("b"), pod="p"), await rig.claim("y", "c", pod="p")
+        replies = await prepare(peer, *claims)
+    assert [rig.edits(device)["env"] for device in replies["x"].devices] == [["CARDS=a,b"]] * 2
+    assert outcomes(rig, replies, "x", "y") == {"abc"}
+
+
+@pytest.mark.parametrize("owned", list(product([False, True], repeat=3)), ids=str)
+async def test_a_later_pod_never_sees_a_device_of_a_claim_that_it_lacks(rig, owned):
+    await create_pod(rig, ["a", "b", "c"])
+    async with rig.run(Hooked(*cards("a", "b", "c"))) as peer:
+        claims = [await rig.claim(id, id, pod="p", owned=own) for id, own in zip("abc", owned, strict=True)]
+        replies = await prepare(peer, *claims)
+    assert outcomes(rig, replies, *"abc") == {"abc"}
+    if all(owned):
+        assert outcomes(rig, replies, *"abc", keeps_repeats=True) == {"abc"}
+    shareable = [id for id, own in zip("abc", owned, strict=True) if not own]
+    for uses in (uses for size in (1, 2) for uses in combinations(shareable, size)):
+        for keeps_repeats in False, True:
+            assert outcomes(rig, replies, *uses, keeps_repeats=keeps_repeats) <= set(uses)
+
+
+async def test_a_variable_that_only_a_partner_sets_stays_with_that_partner(rig):
+    await create_pod(rig, ["x/a", "x/b", "y"])
+    devices = (
+        *cards("a"),
+        card("b", edits=Edits(env={"MORE": "b"})),
+        card("c", edits=Edits(env={"CARDS": "c", "MORE": "c"})),
+    )
+    async with rig.run(Hooked(*devices)) as peer:
+        claims = await rig.claim("x", request("a"), request("b"), pod="p"), await rig.claim("y", "c", pod="p")
+        replies = await prepare(peer, *claims)
+    assert outcomes(rig, replies, "x/a", "x/b", "y", variable="MORE") == {"bc"}
+    assert [outcomes(rig, replies, use, variable="MORE") for use in ("x/a", "x/b", "x", "y")] == [
+        {""},
+        {"b"},
+        {"b"},
+        {"c"},
+    ]
+
+
+@pytest.mark.parametrize("owned", [True, False])
+async def test_only_a_pods_own_claim_is_joined_with_one_that_is_already_in_use(rig, owned, caplog):
+    await create_pod(rig, ["shared", "own"])
     async with rig.run(Hooked(*cards("a", "b"))) as peer:
-        result = await peer.prepare(await rig.claim("c", "a", {"device": "b", "request": "b"}, pod="p"))
-    assert [rig.edits(device)["env"] for device in result.devices] == [["CARDS=a,b"]] * 2
+        replies = await prepare(peer, await rig.claim("shared", "a", pod="earlier"))
+        replies |= await prepare(peer, await rig.claim("own", "b", pod="p", owned=owned))
+    assert outcomes(rig, replies, "shared") == {"a"}
+    assert outcomes(rig, replies, "shared", "own") == ({"ab"} if owned else {"a", "b"})
+    assert ("make this claim from a ResourceClaimTemplate" in caplog.text) != owned
+
+
+@pytest.mark.parametrize("event", ["nothing", "the specs are deleted", "a reboot"])
+async def test_a_shared_claim_outlives_the_claim_that_it_was_joined_with(rig, event):
+    await create_pod(rig, ["shared", "own"])
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        shared, own = await rig.claim("shared", "a", pod="p"), await rig.claim("own", "b", pod="p")
+        replies = await prepare(peer, shared, own)
+        assert await peer.unprepare(own) == ""
+    await rig.cluster.delete(PODS, "p", namespace="default")
+    if event != "nothing":
+        shutil.rmtree(rig.paths.cdi_directory)
+    if event == "a reboot":
+        rig.paths.boot_id_file.write_text("another boot")
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        if event == "a reboot":
+            await prepare(peer, shared)
+        assert outcomes(rig, replies, "shared") == {"a"}  # The kubelet still has the first reply's IDs.
+        assert await peer.unprepare(shared) == ""
+    assert rig.specs() == []
+
+
+async def test_a_deleted_entry_of_a_join_comes_back(rig):
+    await create_pod(rig, ["a", "b"])
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        replies = await prepare(peer, *[await rig.claim(id, id, pod="p") for id in "ab"])
+        next(rig.paths.cdi_directory.glob("*.reset-*")).unlink()
+        count = len(rig.specs())
+        await peer.notify()
+        await eventually(lambda: len(rig.specs()) > count)
+    assert outcomes(rig, replies, "a", "b") == {"ab"}
+
+
+async def test_a_released_device_leaves_the_variables_that_the_first_release_joined(rig):
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        shared, own = await rig.claim("shared", "a"), await rig.claim("own", "b")
+        replies = await prepare(peer, shared, own)
+    path = rig.checkpoints / f"{shared.uid}.outcome"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"joined": {"main": {"CARDS": "b,a"}}}))
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        assert outcomes(rig, replies, "shared") == {"ab"}
+        await peer.unprepare(own)
+    assert outcomes(rig, replies, "shared") == {"a"}
+
+
+CONFLICTS = {
+    "disagree on LD_LIBRARY_PATH": lambda id: Edits(env={"LD_LIBRARY_PATH": f"/opt/{id}"}),
+    "disagree on INFO": lambda id: Edits(env={"INFO": json.dumps({"id": id})}),
+    "/dev/a and /dev/b would both be /dev/x": lambda id: Edits(nodes=[DeviceNode(f"/dev/{id}", "/dev/x")]),
+    "/a and /b would both be /x": lambda id: Edits(mounts=[Mount(f"/{id}", "/x")]),
+    "both read-only and writable": lambda id: Edits(mounts=[Mount("/x", read_only=id == "a")]),
+}
+
+
+@pytest.mark.parametrize("text", CONFLICTS)
+@pytest.mark.parametrize("shape", ["one request", "a whole claim", "two requests", "two claims"])
+async def test_edits_that_conflict_in_a_container_are_the_same_error_however_they_meet(rig, shape, text):
+    uses, results = {
+        "one request": (["x"], {"x": ["a", "b"]}),
+        "a whole claim": (["x"], {"x": [request("a"), request("b")]}),
+        "two requests": (["x/a", "x/b"], {"x": [request("a"), request("b")]}),
+        "two claims": (["x", "y"], {"x": ["a"], "y": ["b"]}),
+    }[shape]
+    await create_pod(rig, uses)
+    async with rig.run(Hooked(*(card(id, edits=CONFLICTS[text](id)) for id in "ab"))) as peer:
+        replies = await peer.prepare_all(*[await rig.claim(name, *each, pod="p") for name, each in results.items()])
+    assert all(text in reply.error for reply in replies)
+
+
+@pytest.mark.parametrize("text", CONFLICTS)
+async def test_they_are_fine_in_two_containers_and_a_later_pod_cannot_have_both_in_one(rig, text):
+    await create_pod(rig, ["x/a"], ["x/b"])
+    async with rig.run(Hooked(*(card(id, edits=CONFLICTS[text](id)) for id in "ab"))) as peer:
+        replies = await prepare(peer, await rig.claim("x", request("a"), request("b"), pod="p"))
+    assert outcomes(rig, replies, "x/a") == outcomes(rig, replies, "x/b") == {""}
+    with pytest.raises(KeyError, match="its-requests-conflict-in-one-container"):
+        outcomes(rig, replies, "x")
+
+
+async def test_one_pods_conflict_does_not_fail_a_claim_for_its_other_pods(rig):
+    await create_pod(rig, ["shared", "own"])
+    async with rig.run(Hooked(*(card(id, edits=CONFLICTS["disagree on INFO"](id)) for id in "ab"))) as peer:
+        claims = await rig.claim("shared", "a", pods=["p", "q"]), await rig.claim("own", "b", pod="p")
+        assert ["disagree" in reply.error for reply in await peer.prepare_all(*claims)] == [False, True]

@@ -35,7 +35,7 @@ Routes = Mapping[str, Callable[[], Page]]
 
 
 def bind(address: str) -> socket.socket:
-    """`address` is `HOST:PORT`, `[IPV6]:PORT`, or `:PORT` or `PORT` for every interface."""
+    """Listens on `address`, which is `HOST:PORT`, `[IPV6]:PORT`, or `:PORT` or `PORT` for every interface."""
     host, _, port = address.strip().rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
         raise ConfigError(f"--listen: {address!r} has no port from 0 to 65535; write it as :8080 or 127.0.0.1:8080")
@@ -52,7 +52,11 @@ def bind(address: str) -> socket.socket:
 
 @asynccontextmanager
 async def serve_http(listener: socket.socket, routes: Routes) -> AsyncIterator[None]:
-    """One request a connection. When too many are open, the oldest gives way, so a probe always gets in."""
+    """Answers one request a connection. When too many are open, the oldest gives way, so a probe always gets in.
+
+    That needs connections to be accepted at a set pace, which `asyncio.start_server` cannot do: in a flood it takes
+    a whole backlog at once, and those would push a probe out before it is read.
+    """
     loop = asyncio.get_running_loop()
     clients: dict[asyncio.Task[None], socket.socket] = {}
     turn = asyncio.Lock()
@@ -88,7 +92,7 @@ async def serve_http(listener: socket.socket, routes: Routes) -> AsyncIterator[N
 
 
 async def _receive(client: socket.socket) -> h11.Request | None:
-    """None for anything that is not the start of an HTTP request."""
+    """Reads a request. Returns None for anything that is not the start of an HTTP request."""
     connection = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST_BYTES)
     try:
         while (event := connection.next_event()) is h11.NEED_DATA:

@@ -1,4 +1,4 @@
-"""The pages."""
+"""The pages of `--listen`: the probes and the metrics."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPStatus
@@ -43,7 +43,7 @@ def routes(serving: Serving, reloader: Reloader) -> Routes:
 
 
 def reasons_not_ready(inventories: Iterable[Inventory], states: Mapping[str, State]) -> Iterator[str]:
-    """A node that has none of the hardware is ready, or it would hold up a whole rollout."""
+    """Yields what is not working. A node that has none of the hardware is ready, or it would hold up a rollout."""
     for inventory in inventories:
         snapshot = inventory.snapshot.value
         if snapshot.failure or not snapshot.attempted:

@@ -1,15 +1,17 @@
-"""Decides what each resource lists, given what the drivers have found. No I/O."""
+"""Decides what each resource lists, given what the drivers have found, within the kubelet's limit. No I/O."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 
-from kubeplug.driver import Driver
+from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device, Health
-from kubeplug.model.edits import Edits
+from kubeplug.plugin.inventory.hooks import uncarried_edit
 from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES
 
 
@@ -53,6 +55,24 @@ class Listing:
     def healthy_count(self) -> int:
         return sum(map(self.is_healthy, self.offers))
 
+    @cached_property
+    def message(self) -> pb.DeviceList:
+        """The list on the wire. It is kept, so that a restarted kubelet does not wait for it to be built again."""
+        message = pb.DeviceList()
+        for id, offer in self.offers.items():
+            _add_entry(
+                message, id, Health.HEALTHY if self.is_healthy(id) else Health.UNHEALTHY, offer.device.numa_nodes
+            )
+        for id in self.vanished:
+            _add_entry(message, id, Health.UNHEALTHY, ())
+        return message
+
+
+def _add_entry(message: pb.DeviceList, id: str, health: Health, numa_nodes: Sequence[int]) -> None:
+    entry = message.devices.add(id=id, health=health)
+    for node in numa_nodes:
+        entry.topology.nodes.add(id=node)
+
 
 def _taints(device: Device) -> list[str]:
     return [f"tainted {taint.key}" for taint in device.taints if taint.effect != "None"]
@@ -94,19 +114,11 @@ def _api_problem(device: Device, driver: Driver) -> str | None:
             "it consumes counters, which only DRA enforces; use --api dra, or set "
             "apis = ['device-plugin', 'dra'] in the driver if its devices never overlap"
         )
-    return uncarried_edit(device.edits)
-
-
-def uncarried_edit(edits: Edits) -> str | None:
-    if edits.groups:
-        return "the device plugin API cannot add groups to a container; use --api dra, or supplementalGroups"
-    if any((node.uid, node.gid, node.file_mode) != (None, None, None) for node in edits.nodes):
-        return "the device plugin API cannot set a node's owner or mode; use --api dra"
-    return None
+    return uncarried_edit(device.edits, Api.DEVICE_PLUGIN)
 
 
 def _that_fit(offers: list[Offer], rejections: list[str]) -> list[Offer]:
-    """The kubelet drops a whole list that is over its limit, so the largest devices give way."""
+    """Leaves out the largest devices until the list fits, since the kubelet drops one that is over its limit."""
     sizes = [listed_bytes(offer.device) for offer in offers]
     excess = sum(sizes) - MAX_MESSAGE_BYTES
     if excess <= 0:
@@ -118,7 +130,8 @@ def _that_fit(offers: list[Offer], rejections: list[str]) -> list[Offer]:
         dropped.add(index)
         excess -= sizes[index]
         device = offers[index].device
-        most = _most_replicas(device, room=max(0, -excess))
+        room = max(0, -excess)
+        most = bisect_right(range(1, min(device.replica_count, room) + 1), room, key=partial(listed_bytes, device))
         advice = f"lower its {device.replica_count:,} replicas to at most {most:,}" if most else "list fewer devices"
         problem = f"the list of {device.resource} would pass the kubelet's limit of 4 MiB; {advice}"
         rejections.append(_rejection(offers[index], problem))
@@ -126,40 +139,24 @@ def _that_fit(offers: list[Offer], rejections: list[str]) -> list[Offer]:
 
 
 def listed_bytes(device: Device, count: int | None = None) -> int:
-    """The size of its first `count` replicas in a list, as Unhealthy, which is the longer word."""
+    """Returns the size of its first `count` replicas in a list, as Unhealthy, which is the longer word."""
     count = device.replica_count if count is None else count
     if not isinstance(device.replicas, int) or device.replicas == 1:
         lengths = Counter(map(len, map(str.encode, device.replica_ids[:count])))
-        return sum(entry_bytes(length, device.numa_nodes) * number for length, number in lengths.items())
+        return sum(_entry_bytes(length, device.numa_nodes) * number for length, number in lengths.items())
     # By arithmetic, so that an absurd count is refused without making its IDs.
     total, start, digits = 0, 0, 1
     while start < count:
         end = min(count, 10**digits)
-        total += (end - start) * entry_bytes(len(device.id.encode()) + len("::") + digits, device.numa_nodes)
+        total += (end - start) * _entry_bytes(len(device.id.encode()) + len("::") + digits, device.numa_nodes)
         start, digits = end, digits + 1
     return total
 
 
-def entry_bytes(id_bytes: int, numa_nodes: Sequence[int] = ()) -> int:
-    topology = sum(_field_bytes(1 + _varint_bytes(node) if node else 0) for node in numa_nodes)
-    fields = _field_bytes(id_bytes) + _field_bytes(len(Health.UNHEALTHY))
-    return _field_bytes(fields + (_field_bytes(topology) if numa_nodes else 0))
-
-
-def _field_bytes(payload: int) -> int:
-    return 1 + _varint_bytes(payload) + payload
-
-
-def _varint_bytes(number: int) -> int:
-    return max(1, (number.bit_length() + 6) // 7)
-
-
-def _most_replicas(device: Device, room: int) -> int:
-    low, high = 0, min(device.replica_count, room)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if listed_bytes(device, middle) <= room else (low, middle - 1)
-    return low
+@lru_cache(maxsize=1024)
+def _entry_bytes(id_bytes: int, numa_nodes: Sequence[int] = ()) -> int:
+    _add_entry(message := pb.DeviceList(), "x" * id_bytes, Health.UNHEALTHY, numa_nodes)
+    return message.ByteSize()
 
 
 def _by_replica(offers: list[Offer], rejections: list[str]) -> dict[str, Offer]:
@@ -184,5 +181,5 @@ def vanished_that_fit(candidates: Set[str], listing: Listing) -> tuple[str, ...]
         return ()
     devices = {offer.device.id: offer.device for offer in listing.offers.values()}
     room = MAX_MESSAGE_BYTES - sum(map(listed_bytes, devices.values()))
-    sizes = accumulate(entry_bytes(len(id.encode())) for id in missing)
+    sizes = accumulate(_entry_bytes(len(id.encode())) for id in missing)
     return tuple(id for id, size in zip(missing, sizes, strict=True) if size <= room)

@@ -1,42 +1,52 @@
-"""Catches the one loss that shows on none of our sockets.
+"""The device manager's quirks that we work around, with the kubelet releases that have them.
 
-Up to 1.36, when another program registers our resource after us and then ends, the kubelet marks every
-device unhealthy and leaves our stream open. Only its PodResources API tells.
+Sources are under pkg/kubelet/cm/devicemanager in kubernetes/kubernetes.
+
+An old stream's end (up to 1.36; `runClient` in plugin/v1beta1/handler.go). Connections are tracked by resource name,
+so when an older stream ends, the kubelet closes the newer connection, at times before a stream was opened on it. A
+registration therefore also ends with its connection.
+
+A later plugin's end (up to 1.36; `disconnectClient` in the same file). When another program registers our resource
+after us and then ends, the kubelet marks every device unhealthy and leaves our stream open. `audit` finds that.
+
+A used socket path (from 1.37; `PluginConnected` in manager.go). The kubelet refuses a path that it believes to be
+connected, and can go on believing that. Each registration therefore has a socket with a new name.
+
+A held device that is not listed (all releases; `UpdateAllocatedResourcesStatus` in manager.go). Its pod's status reads
+Healthy, so a vanished device stays listed, as Unhealthy, while a pod holds it.
 """
 
 import asyncio
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kubeplug.plugin.deviceplugin.registration import Registration, is_foreign_socket
-from kubeplug.plugin.holdings.podresources import read_allocatable_resources
-from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.plugin.context import PluginContext
+from kubeplug.plugin.deviceplugin.registration import ResourceRegistration, is_foreign_socket
 from kubeplug.plugin.state import Phase
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Signal
+from kubeplug.system.tasks import move_on_after
 from kubeplug.wire.rpc import RpcError
 
-AUDIT_INTERVAL = 60.0
 _SETTLING_TIME = 0.2
 
 
 async def audit(
-    registrations: Collection[Registration], paths: KubeletPaths, directory_changes: Latest[object]
+    registrations: Collection[ResourceRegistration], context: PluginContext, directory_changes: Signal
 ) -> NoReturn:
+    """Registers a resource again when the kubelet counts none of its healthy devices, which only PodResources shows."""
     while True:
-        with suppress(TimeoutError):  # A program that is killed leaves its socket.
-            async with asyncio.timeout(AUDIT_INTERVAL):
-                await _foreign_socket_removed(paths.plugin_directory, directory_changes)
-                await asyncio.sleep(_SETTLING_TIME)
-        if suspects := await _written_off(registrations, paths):
+        async with move_on_after(context.timers.audit):  # A program that is killed leaves its socket.
+            await _foreign_socket_removed(context.paths.plugin_directory, directory_changes)
+            await asyncio.sleep(_SETTLING_TIME)
+        if suspects := await _not_allocatable(registrations, context):
             await asyncio.sleep(_SETTLING_TIME)  # Our last list may still have been on its way.
-            for registration, _ in suspects & await _written_off(registrations, paths):
+            for registration, _ in suspects & await _not_allocatable(registrations, context):
                 registration.renew("the kubelet counts none of our healthy devices")
 
 
-async def _foreign_socket_removed(directory: Path, changes: Latest[object]) -> None:
+async def _foreign_socket_removed(directory: Path, changes: Signal) -> None:
     before: set[str] = set()
     async for _ in changes.follow():
         try:
@@ -48,14 +58,16 @@ async def _foreign_socket_removed(directory: Path, changes: Latest[object]) -> N
         before = now
 
 
-async def _written_off(registrations: Collection[Registration], paths: KubeletPaths) -> set[tuple[Registration, int]]:
+async def _not_allocatable(
+    registrations: Collection[ResourceRegistration], context: PluginContext
+) -> set[tuple[ResourceRegistration, int]]:
     expected = [
         (registration, registration.registrations)
         for registration in registrations
         if registration.state.value.phase is Phase.REGISTERED and registration.resource.listing.value.healthy_count
     ]
     try:
-        allocatable = await read_allocatable_resources(paths.pod_resources_socket) if expected else set()
+        allocatable = await context.pod_resources.allocatable_resources() if expected else set()
     except RpcError:
         return set()
     return {(registration, count) for registration, count in expected if registration.resource.name not in allocatable}

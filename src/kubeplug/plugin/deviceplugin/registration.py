@@ -9,7 +9,6 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -17,14 +16,16 @@ from typing import NoReturn
 from kubeplug.errors import ConfigError
 from kubeplug.model.text import counted
 from kubeplug.plugin import counters
+from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.deviceplugin.resource import Resource
-from kubeplug.plugin.deviceplugin.service import ListEncoder, Service
+from kubeplug.plugin.deviceplugin.service import DevicePluginService
+from kubeplug.plugin.paths import OWN_DIRECTORY
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.files import PinnedFile
-from kubeplug.system.latest import Latest
+from kubeplug.system.files import PinnedFile, is_dead_mount
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.locks import FileLock
 from kubeplug.system.ratelimit import Backoff
-from kubeplug.system.tasks import first_of
+from kubeplug.system.tasks import first_of, move_on_after
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.methods import KUBELET_SOCKET
@@ -34,18 +35,11 @@ from kubeplug.wire.server import Server, serve
 
 log = logging.getLogger(__name__)
 
-# The kubelet takes up to 10 s to dial back, and then opens its stream at once.
-REGISTER_TIMEOUT = 12.0
-STREAM_TIMEOUT = 5.0
-
 _FIRST_RETRY = 0.001
 _LONGEST_RETRY = 0.5
 _LONGEST_WAIT_FOR_EVENT = 30.0
 _SETTLED_AFTER = 0.25
 _ACCESS_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS)
-# The kubelet wipes only the top level, and a dot-name does not make a new node look like a used one.
-LOCK_DIRECTORY = ".kubeplug"
-
 _SOCKET = re.compile(r"kp-.*(?P<resource>[0-9a-f]{12})-[0-9a-f]{8}\.sock")
 _SHORTEST_SOCKET = len("kp-0123456789ab-01234567.sock")
 
@@ -68,43 +62,39 @@ def is_foreign_socket(name: str) -> bool:
 
 
 class ResourceFiles:
+    """The lock and the sockets that one resource owns in the plugin directory."""
+
     def __init__(self, directory: Path, resource: str) -> None:
         self._directory = directory
         # Instances of different releases find each other by these names, so they must never change.
         self._tag = hashlib.sha256(resource.encode()).hexdigest()[:12]
         # Our path may be shorter than the kubelet's own for the same directory, so the label stays short too.
         self._label = f"{resource.partition('/')[2][:16]}-"[: _spare_bytes(directory)]
-        self.lock = directory / LOCK_DIRECTORY / f"{self._tag}.lock"
+        self.lock = directory / OWN_DIRECTORY / f"{self._tag}.lock"
 
     def fresh_socket(self) -> Path:
-        """A path that was never used. From 1.37 the kubelet refuses one that it thinks is still connected."""
+        """Returns a path that was never used; see "A used socket path" in `quirks`."""
         return self._directory / f"kp-{self._label}{self._tag}-{os.urandom(4).hex()}.sock"
 
     def remove_stale_sockets(self) -> None:
-        """Only for the lock's holder: the sockets are then those of a killed predecessor."""
+        """Removes the resource's sockets. For the lock's holder, those are a killed predecessor's."""
         for name in os.listdir(self._directory):
             if self._tag in name and (match := _SOCKET.fullmatch(name)) and match["resource"] == self._tag:
                 with suppress(FileNotFoundError):
                     (self._directory / name).unlink()
 
 
-class Registration:
-    def __init__(
-        self,
-        resource: Resource,
-        directory: Path,
-        directory_changes: Latest[object],
-        on_change: Callable[[bool], None],
-    ) -> None:
+class ResourceRegistration:
+    def __init__(self, resource: Resource, context: PluginContext, directory_changes: Signal) -> None:
+        directory = context.paths.plugin_directory
         self.resource = resource
         self.state = Latest(State(Phase.WAITING, "starting"))
         self.registrations = 0
-        self._on_change = on_change
+        self._context = context
         self._directory = directory
         self._kubelet_socket = directory / methods.KUBELET_SOCKET
         self._changes = directory_changes
         self._files = ResourceFiles(directory, resource.name)
-        self._lists = ListEncoder()
         self._lock = FileLock(self._files.lock)
         self._reason_to_renew: Latest[str | None] = Latest(None)
         self._warned_of_full_disk = False
@@ -137,7 +127,7 @@ class Registration:
         if not self._directory.is_dir():
             hint = "is the kubelet running, and is this its --plugin-directory?"
             self._enter(Phase.WAITING, f"waiting for {self._directory} to exist; {hint}")
-        elif not self._directory.stat().st_nlink:
+        elif is_dead_mount(self._directory):
             detail = f"{self._directory} is a mount of a directory that the host has deleted; restart this container"
             self._enter(Phase.WAITING, detail, logging.ERROR, needs_restart=True)
         elif not self._take_lock():
@@ -186,8 +176,8 @@ class Registration:
             await self._back_off()
 
     async def _serve(self) -> str:
-        """One socket and one registration, from start to end. Returns why they ended."""
-        service = Service(self.resource, self._lists)
+        """Serves one socket for one registration, and returns why that ended."""
+        service = DevicePluginService(self.resource)
         self._reason_to_renew.set(None)
         async with AsyncExitStack() as stack:
             kubelet_file = stack.enter_context(closing(PinnedFile(self._kubelet_socket)))
@@ -201,20 +191,19 @@ class Registration:
                     options=service.options,
                 )
                 interruption: str | pb.Empty = await first_of(
-                    kubelet.call(methods.REGISTER, request, REGISTER_TIMEOUT),
+                    kubelet.call(methods.REGISTER, request, self._context.timers.register),
                     self._files_changed(server, kubelet_file),
                 )
             if isinstance(interruption, str):
                 return interruption
             self.registrations += 1
             counters.REGISTRATIONS[self.resource.name] += 1
-            self._on_change(True)
-            stack.callback(self._on_change, False)
+            self._context.pod_resources.prompt()
             self._enter(Phase.REGISTERED, f"registered on {request.endpoint}, with {self._summary()}")
             return await first_of(
                 self._files_changed(server, kubelet_file),
-                _stream_lost(service),
-                _abandoned(server),
+                _stream_lost(service, self._context.timers.stream),
+                _connection_closed(server),
                 self._renewal_wanted(),
             )
 
@@ -233,7 +222,7 @@ class Registration:
         return str(await self._reason_to_renew.until(bool))
 
     def _notice_new_kubelet(self) -> None:
-        """What the last kubelet did is no reason to keep a new one waiting: it admits pods within a second."""
+        """Resets the backoff for a new kubelet, which admits pods within a second of its start."""
         if self._last_kubelet and not self._last_kubelet.in_place:
             self._last_kubelet.close()
             self._last_kubelet = None
@@ -242,10 +231,9 @@ class Registration:
             self._retry.reset()
 
     async def _back_off(self) -> None:
-        """Only a change of `kubelet.sock` cuts it short, since a failed attempt changes the directory too."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._retry.next()):
-                await self._changes.until(lambda _: self._last_kubelet and not self._last_kubelet.in_place)
+        """Waits before a retry. Only a new `kubelet.sock` cuts it short, as a failed attempt changes the directory."""
+        async with move_on_after(self._retry.next()):
+            await self._changes.until(lambda _: self._last_kubelet and not self._last_kubelet.in_place)
 
     def _enter(self, phase: Phase, detail: str, level: int = logging.INFO, *, needs_restart: bool = False) -> None:
         if (state := State(phase, detail, needs_restart)) != self.state.value:
@@ -262,18 +250,18 @@ class Registration:
         return f"cannot use {error.filename or self._directory}: {error.strerror}{advice}"
 
 
-async def _stream_lost(service: Service) -> str:
-    """The kubelet never opens a stream twice, and may end it without touching any file."""
+async def _stream_lost(service: DevicePluginService, timeout: float) -> str:
+    """Waits for the end of the kubelet's stream. It never opens a second, and may end it without touching a file."""
     try:
-        async with asyncio.timeout(STREAM_TIMEOUT):
+        async with asyncio.timeout(timeout):
             await service.stream_opened.wait()
     except TimeoutError:
-        return f"the kubelet opened no ListAndWatch stream in {STREAM_TIMEOUT:g} s"
+        return f"the kubelet opened no ListAndWatch stream in {timeout:g} s"
     await service.stream_ended.wait()
     return "the kubelet ended the ListAndWatch stream"
 
 
-async def _abandoned(server: Server) -> str:
-    """Up to 1.36, an old instance's end closes our connection, at times before a stream was opened on it."""
+async def _connection_closed(server: Server) -> str:
+    """Waits until the kubelet has hung up, with or without a stream; see "An old stream's end" in `quirks`."""
     await server.connections.until(lambda count: server.accepted and not count)
     return "the kubelet closed its connection"

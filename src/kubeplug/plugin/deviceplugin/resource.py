@@ -1,58 +1,62 @@
-"""What the kubelet can ask of one resource, in the model's terms."""
+"""Answers the kubelet's calls for one resource: Allocate, PreStartContainer and GetPreferredAllocation."""
 
 import asyncio
 import heapq
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from kubeplug.driver import has_hook
+from kubeplug.driver import Api, has_hook
 from kubeplug.errors import KubeplugError
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Choice, Grant
 from kubeplug.model.text import name_some
-from kubeplug.model.validation import edits_problem
-from kubeplug.plugin.deviceplugin.listing import Listing, uncarried_edit
-from kubeplug.plugin.inventory.hooks import HookError, call_hook
+from kubeplug.plugin.deviceplugin.listing import Listing
 from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.plugin.timers import Timers
 from kubeplug.system.latest import Latest
 from kubeplug.wire.rpc import RpcError, Status
 
 log = logging.getLogger(__name__)
 
-_PREFER_TIMEOUT = 2.0
-
 
 class Resource:
-    """Outlives its sockets, so a kubelet's restart interrupts no hook and forgets nothing."""
+    """One extended resource. It outlives its sockets, so a kubelet's restart interrupts no hook."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, timers: Timers) -> None:
         self.name = name
         self.listing = Latest(Listing())
         self.granted: set[str] = set()
         """The IDs that this process has handed out. The kubelet never says when they come back."""
+        self._timers = timers
         self._troubled: set[str] = set()
         """Devices whose last hook failed or outlasted its caller. Picking one first would fail pod after pod."""
 
     async def allocate(self, ids: Sequence[str]) -> Edits:
+        """Checks that the IDs are on offer, has each driver prepare its own, and merges what the container gets."""
         parts = []
         for inventory, grant in self._grants(ids, healthy_only=True).items():
-            with self._noting_trouble(grant):
-                parts.append(await self._prepare(inventory, grant))
+            if has_hook(inventory.driver, "prepare"):
+                prepare = partial(inventory.prepare, grant, Api.DEVICE_PLUGIN)
+                parts.append(await self._run_hook(inventory, "prepare", grant, prepare))
+            else:
+                parts.append(grant.edits)
+        edits = Edits.merge(parts)
         self.granted.update(ids)
-        return Edits.merge(parts)
+        return edits
 
     async def before_start(self, ids: Sequence[str]) -> None:
         # The container already owns these devices; whether a sick one is usable is the hook's decision.
         for inventory, grant in self._grants(ids, healthy_only=False).items():
             if has_hook(inventory.driver, "before_start"):
-                with self._noting_trouble(grant):
-                    await self._call(inventory, "before_start", grant)
+                await self._run_hook(
+                    inventory, "before_start", grant, partial(inventory.call_hook, "before_start", grant)
+                )
 
     async def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        """Never fails, since the kubelet would reject the pod for good."""
+        """Picks `size` of the IDs. It never fails, since the kubelet would reject the pod for good."""
         wanted, listing = {*available, *required}, self.listing.value
         offers = {id: offer for id, offer in listing.offers.items() if id in wanted and listing.is_healthy(id)}
         sound = {id: offer for id, offer in offers.items() if offer.device.id not in self._troubled or id in required}
@@ -67,13 +71,6 @@ class Resource:
         inventories = {offer.inventory for offer in offers.values()}
         suggested = await self._suggestions(inventories.pop(), choice) if len(inventories) == 1 else ()
         return complete_choice(choice, suggested)
-
-    @contextmanager
-    def _noting_trouble(self, grant: Grant) -> Iterator[None]:
-        ids = {device.id for device in grant.devices}
-        self._troubled |= ids
-        yield
-        self._troubled -= ids
 
     def _grants(self, ids: Sequence[str], *, healthy_only: bool) -> dict[Inventory, Grant]:
         listing = self.listing.value
@@ -93,38 +90,30 @@ class Resource:
             for inventory, own in by_inventory.items()
         }
 
-    async def _prepare(self, inventory: Inventory, grant: Grant) -> Edits:
-        if not has_hook(inventory.driver, "prepare"):
-            return grant.edits
-        edits: Edits = await self._call(inventory, "prepare", grant)
-        if edits is None:
-            raise KubeplugError(f"{inventory.driver.name}: prepare returned None; end it with `return grant.edits`")
-        if problem := edits_problem(edits) or uncarried_edit(edits):
-            raise KubeplugError(f"{inventory.driver.name}: prepare returned bad edits: {problem}")
-        return edits
-
-    async def _call(self, inventory: Inventory, hook: str, grant: Grant) -> Any:
-        driver = inventory.driver
+    async def _run_hook(
+        self, inventory: Inventory, hook: str, grant: Grant, call: Callable[[], Coroutine[Any, Any, Any]]
+    ) -> Any:
+        """Runs `call` with the grant's devices to itself, and waits for it up to the driver's `hook_timeout`."""
+        driver, ids = inventory.driver, [device.id for device in grant.devices]
         # The kubelet's order of IDs varies. A replugged device has new edits, and needs a new call.
         key = hook, frozenset(grant.replica_ids), frozenset(device.edits for device in grant.devices)
-        devices = [(self.name, device.id) for device in grant.devices]
+        self._troubled.update(ids)
         try:
             async with asyncio.timeout(driver.hook_timeout):
-                return await inventory.calls.run(
-                    key, devices, lambda: call_hook(getattr(driver, hook), grant, name=hook)
-                )
+                result = await inventory.calls.run(key, [(self.name, id) for id in ids], call)
         except TimeoutError:
             raise RpcError(
                 Status.DEADLINE_EXCEEDED,
                 f"{driver.name}: a hook is still running after {driver.hook_timeout:g} s, so {hook} has no "
                 "result yet; the hook runs on, and its devices stay locked",
             ) from None
-        except HookError as error:
+        except KubeplugError as error:
             raise KubeplugError(f"{driver.name}: {error}") from error
         except asyncio.CancelledError:
-            names = name_some([device.id for device in grant.devices])
-            log.warning("%s: the kubelet stopped waiting for %s of %s", self.name, hook, names)
+            log.warning("%s: the kubelet stopped waiting for %s of %s", self.name, hook, name_some(ids))
             raise
+        self._troubled.difference_update(ids)
+        return result
 
     async def _suggestions(self, inventory: Inventory, choice: Choice) -> Sequence[object]:
         driver, slot = inventory.driver, ("prefer", self.name, None)
@@ -133,16 +122,14 @@ class Resource:
             return ()
         ids: list[object] = []
         try:
-            async with asyncio.timeout(min(_PREFER_TIMEOUT, driver.hook_timeout)):
-                ids = list(
-                    await inventory.calls.run(object(), [slot], lambda: call_hook(driver.prefer, choice, name="prefer"))
-                )
+            async with asyncio.timeout(min(self._timers.prefer, driver.hook_timeout)):
+                ids = list(await inventory.calls.run(object(), [slot], partial(inventory.call_hook, "prefer", choice)))
             if not (unusable := [id for id in ids if not isinstance(id, str) or id not in choice.available]):
                 return ids
             problem = f"prefer returned {unusable[0]!r:.100}, which is not an ID of choice.available"
         except TimeoutError:
             problem = "prefer did not answer in time"
-        except HookError as error:
+        except KubeplugError as error:
             problem = str(error)
         except TypeError:
             problem = "prefer must return a list of IDs"
@@ -151,7 +138,7 @@ class Resource:
 
 
 def complete_choice(choice: Choice, suggested: Iterable[object] = ()) -> list[str]:
-    """A valid answer: the required IDs, then the usable suggestions, then a spread over devices.
+    """Makes a valid answer: the required IDs, then the usable suggestions, then a spread over devices.
 
     The spread takes the device that this container has least of, then the one with the fewest replicas
     in use, then the first discovered.

@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kubeplug.errors import KubeplugError
-from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.text import name_some
 from kubeplug.plugin.counters import ALLOCATIONS, counted_unary
-from kubeplug.plugin.deviceplugin.listing import Listing
 from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
@@ -20,22 +18,10 @@ from kubeplug.wire.server import Route, Send, streaming
 log = logging.getLogger(__name__)
 
 
-class ListEncoder:
-    """Keeps the last message, so that a restarted kubelet does not wait for it to be built again."""
-
-    def __init__(self) -> None:
-        self._last = Listing(), pb.DeviceList()
-
-    def encode(self, listing: Listing) -> pb.DeviceList:
-        if listing is not self._last[0]:
-            self._last = listing, device_list(listing)
-        return self._last[1]
-
-
-class Service:
+class DevicePluginService:
     """Serves one socket, for one registration."""
 
-    def __init__(self, resource: Resource, lists: ListEncoder) -> None:
+    def __init__(self, resource: Resource) -> None:
         self.options = pb.Options(
             pre_start_required=resource.listing.value.pre_start, get_preferred_allocation_available=True
         )
@@ -43,7 +29,6 @@ class Service:
         self.stream_opened = asyncio.Event()
         self.stream_ended = asyncio.Event()
         self._resource = resource
-        self._lists = lists
 
     def routes(self) -> list[Route]:
         name = self._resource.name
@@ -65,7 +50,7 @@ class Service:
             sent = None
             async for listing in self._resource.listing.follow():
                 # The kubelet rewrites its checkpoint for every message, so repeats are not sent.
-                if (message := self._lists.encode(listing)) != sent:
+                if (message := listing.message) != sent:
                     await send(sent := message)
         finally:
             if is_kubelet:
@@ -107,17 +92,6 @@ class Service:
             name = self._resource.name
             log.error("%s: %s of %s failed: %s", name, call, name_some(ids), error, extra={"resource": name})
             raise RpcError(error.status if isinstance(error, RpcError) else Status.INTERNAL, str(error)) from error
-
-
-def device_list(listing: Listing) -> pb.DeviceList:
-    message = pb.DeviceList()
-    for id, offer in listing.offers.items():
-        entry = message.devices.add(id=id, health=Health.HEALTHY if listing.is_healthy(id) else Health.UNHEALTHY)
-        for node in offer.device.numa_nodes:
-            entry.topology.nodes.add(id=node)
-    for id in listing.vanished:
-        message.devices.add(id=id, health=Health.UNHEALTHY)
-    return message
 
 
 def container_edits(edits: Edits) -> pb.ContainerEdits:

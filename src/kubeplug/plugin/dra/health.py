@@ -1,4 +1,4 @@
-"""Reports the devices' health, often enough that the kubelet's lease never runs out."""
+"""Reports the devices' health: to the kubelet, often enough that its lease never runs out, and as Events."""
 
 import asyncio
 import logging
@@ -12,30 +12,27 @@ from typing import NoReturn
 from kubeplug.cluster.api import EVENTS, ApiError, Cluster, Forbidden, Object
 from kubeplug.model.device import Device, Health
 from kubeplug.model.text import name_some, printable, truncated
-from kubeplug.plugin.dra.pool import Entry
-from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.pool import Pool, PoolDevice
 from kubeplug.plugin.logs import DriverLog
-from kubeplug.system.latest import Latest
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import TokenBucket
 from kubeplug.system.tasks import first_of
 from kubeplug.wire.proto import drahealth_pb2 as pb
 from kubeplug.wire.server import Send
 
+log = logging.getLogger(__name__)
+
+EVENT_BURST = 5
 _DEFAULT_LEASE = 30  # Kubernetes 1.34 knows no other, so a longer lease is renewed as often.
 _REPORTS_A_LEASE = 3
 _LONGEST_MESSAGE = 1024
 _DEVICES_A_REPORT = 2500  # Under the kubelet's 4 MiB, even with the longest messages.
 _STATUS = {Health.HEALTHY: pb.HEALTHY, Health.UNHEALTHY: pb.UNHEALTHY, Health.UNKNOWN: pb.UNKNOWN}
-log = logging.getLogger(__name__)
-
-BURST = 5
-INTERVAL = 60.0
-
-_LONGEST_MESSAGE = 1024
 _REASONS = {Health.UNHEALTHY: "DeviceUnhealthy", Health.UNKNOWN: "DeviceHealthUnknown", Health.HEALTHY: "DeviceHealthy"}
 
 
-async def report_health(pool: Latest[Pool], again: Latest[object], pool_name: str, send: Send[pb.Report]) -> NoReturn:
+async def report_health(pool: Latest[Pool], again: Signal, pool_name: str, send: Send[pb.Report]) -> NoReturn:
     """Sends the whole list at once, on each change of `pool` or `again`, and as a heartbeat."""
     while True:
         seen, asked = pool.value, again.value
@@ -50,7 +47,7 @@ async def _catalog_changed(pool: Latest[Pool], seen: Pool) -> bool:
     return bool(await pool.until(lambda current: current.catalog is not seen.catalog))
 
 
-def _reports(entries: Sequence[Entry], pool_name: str) -> Iterator[pb.Report]:
+def _reports(entries: Sequence[PoolDevice], pool_name: str) -> Iterator[pb.Report]:
     now = int(time.time())  # For people who read the stream. The kubelet counts from when it gets a report.
     for start in range(0, len(entries) or 1, _DEVICES_A_REPORT):
         yield pb.Report(
@@ -71,28 +68,28 @@ def _lease(device: Device) -> int:
     return int(device.health_timeout or _DEFAULT_LEASE)
 
 
-async def report_events(cluster: Cluster, driver: str, node: str, pool: Latest[Pool]) -> NoReturn:
-    """An Event says how things stand when it is written, so changes during a pause are summed up."""
+async def report_events(cluster: Cluster, driver: str, node: str, pool: Latest[Pool], timers: Timers) -> NoReturn:
+    """Writes Events for changes of health. Each says how things stand by then, so a pause sums changes up."""
     # How things stand at start is no change. A rollout to thousands of nodes must not repeat old news.
     reported = {_key(entry.device): entry.device.health for entry in pool.value.catalog.entries.values()}
-    allowance, warned = TokenBucket(BURST, INTERVAL), False
+    limiter, warned = TokenBucket(EVENT_BURST, timers.event), False
     while True:
         seen = pool.value
         devices = {_key(entry.device): entry.device for entry in seen.catalog.entries.values()}
         reported = {key: health for key, health in reported.items() if key in devices}
         if not (changed := _first_change(devices.values(), reported)):
             await pool.changed_from(seen)
-        elif pause := allowance.delay():
+        elif pause := limiter.delay():
             await asyncio.sleep(pause)
         else:
-            allowance.take()
+            limiter.take()
             try:
                 await cluster.create(EVENTS, _event(driver, node, changed))
             except ApiError as error:
                 DriverLog(log, driver).log(logging.DEBUG if warned else logging.WARNING, error)
                 warned = True
                 if not isinstance(error, Forbidden):
-                    await asyncio.sleep(INTERVAL / BURST)
+                    await asyncio.sleep(timers.event / EVENT_BURST)
                     continue
             reported |= {_key(device): device.health for device in changed}
 
@@ -102,7 +99,7 @@ def _key(device: Device) -> tuple[str, str]:
 
 
 def _first_change(devices: Iterable[Device], reported: Mapping[tuple[str, str], Health]) -> list[Device]:
-    """The devices that have come to one health, the worst first. A new device starts out as Healthy."""
+    """Returns the devices that have come to one health, the worst first. A new device starts out as Healthy."""
     by_health = defaultdict(list)
     for device in devices:
         if device.health is not reported.get(_key(device), Health.HEALTHY):

@@ -3,16 +3,15 @@
 import logging
 import os
 from collections.abc import Callable
-from contextlib import aclosing
 from glob import escape
 from pathlib import Path
 
 from kubeplug.plugin.logs import DriverLog
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Signal
 from kubeplug.system.locks import FileLock
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
-from kubeplug.system.watch import watch
+from kubeplug.system.watch import on_change
 
 log = logging.getLogger(__name__)
 
@@ -40,21 +39,15 @@ class Leadership:
         await self._until(self.try_take, Backoff(0.001, 5.0))
 
     async def lost(self) -> None:
-        """A lock whose file was deleted keeps nobody out, so it is taken again unless another was quicker."""
+        """Waits until another has the lock. If its file is deleted, we take it again unless another is quicker."""
         await self._until(lambda: not self.try_take(), Backoff(60.0, 60.0))
 
     def release(self) -> None:
         self._lock.release()
 
     async def _until(self, condition: Callable[[], bool], backoff: Backoff) -> None:
-        changed: Latest[object] = Latest(object())
-
-        async def notice() -> None:
-            async with aclosing(watch(escape(os.fspath(self._lock.path)))) as changes:
-                async for _ in changes:
-                    changed.set(object())
-
-        async with background(notice()):
+        changed = Signal()
+        async with background(on_change(escape(os.fspath(self._lock.path)), changed.fire)):
             while not condition():
                 if await changed.changed_from(changed.value, backoff.next()):
                     backoff.reset()

@@ -1,136 +1,113 @@
-"""One driver, served through DRA: ties discovery, the checkpoint, the slices and the socket together."""
+"""One driver, served through DRA: ties discovery, the claims, the slices and the socket together."""
 
-import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from kubeplug.cluster.api import Cluster
 from kubeplug.errors import ConfigError, KubeplugError, describe
 from kubeplug.model.text import name_some
-from kubeplug.plugin.dra.claims.allocation import claim_text
-from kubeplug.plugin.dra.claims.cdi import CdiDirectory
-from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
-from kubeplug.plugin.dra.claims.checkpoint_format import Record
+from kubeplug.plugin.context import PluginContext
+from kubeplug.plugin.dra import quirks
 from kubeplug.plugin.dra.claims.preparer import Preparer
-from kubeplug.plugin.dra.claims.specs import Specs
 from kubeplug.plugin.dra.health import report_events
 from kubeplug.plugin.dra.leader import Leadership
-from kubeplug.plugin.dra.other_api import OtherApi
-from kubeplug.plugin.dra.own_node import kubelet_release
-from kubeplug.plugin.dra.pool import Catalog, build_catalog, with_vanished
-from kubeplug.plugin.dra.quirks import Repeats
-from kubeplug.plugin.dra.registration import Registration
-from kubeplug.plugin.dra.service import Service
-from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, held_through_device_plugin, with_vanished
+from kubeplug.plugin.dra.registration import DraRegistration
+from kubeplug.plugin.dra.service import DraService
 from kubeplug.plugin.dra.slices.publisher import Publisher
+from kubeplug.plugin.holdings.podresources import Follower
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.inventory.snapshot import Snapshot
-from kubeplug.plugin.logs import DriverLog
-from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.plugin.logs import DriverLog, claim_text
 from kubeplug.plugin.state import Phase, State
+from kubeplug.system.files import is_dead_mount
 from kubeplug.system.latest import Latest
-from kubeplug.system.ratelimit import Backoff
-from kubeplug.system.tasks import Spawn, background, first_of
+from kubeplug.system.tasks import Spawn, background
 
 log = logging.getLogger(__name__)
-
-_FIRST_KUBELET_WITH_TWO_ENDPOINTS = 1, 33
-_HOLDINGS_INTERVAL = 10.0
-_HOLDINGS_INTERVAL_WHILE_WITHHOLDING = 1.0
 
 
 class DraPlugin:
     """Made by `serve_dra`. Every instance answers the kubelet, and the one that holds the lock publishes."""
 
-    def __init__(self, inventory: Inventory, paths: KubeletPaths, cluster: Cluster, node: str) -> None:
+    def __init__(self, inventory: Inventory, context: PluginContext, cluster: Cluster, node: str) -> None:
+        paths, timers = context.paths, context.timers
         self.inventory = inventory
         self.name = name = inventory.driver.name
         self.pool = Latest(Pool(Catalog()))
-        directory = paths.plugin_data(name)
-        cdi = CdiDirectory(paths.cdi_directory, name, inventory.driver.host_root)
         self._log = DriverLog(log, name)
+        self._context = context
         self._cluster = cluster
         self._node = node
         self._built: tuple[Snapshot | None, Catalog] = None, Catalog()
-        self._checkpoint = Checkpoint(directory / "claims", paths.boot_id_file)
-        self._records: list[Record] = []
-        self._other_api = OtherApi(paths)
         self._checkpoint_problem: str | None = None
-        self._specs = Specs(name, cluster, self._checkpoint, cdi)
-        self._mounts = paths.registry, directory, paths.cdi_directory
-        self._leadership = Leadership(name, directory / "publisher.lock")
-        self._standing_by = False
-        self._preparer = Preparer(
-            inventory=inventory,
-            catalog=self._catalog,
-            cluster=cluster,
-            node=node,
-            checkpoint=self._checkpoint,
-            specs=self._specs,
-            other_api=self._other_api,
-            repeats=Repeats(cluster, node, paths.pod_resources_socket),
-            lock_file=directory / "devices.lock",
-        )
-        self._service = Service(name, node, self._preparer, self.pool)
-        self._registration = Registration(name, paths.registry, self._service)
-        self._publisher = Publisher(cluster, name, node, self.pool, self._registration.registrations)
-        self._registering = False
-        cdi.check()
+        self._standing_by = self._registering = False
+        self._leadership = Leadership(name, paths.publisher_lock(name))
+        self._preparer = Preparer(inventory, self._catalog, context, cluster, node)
+        self._checkpoint = self._preparer.checkpoint
+        repeats = quirks.RepeatedPrepares(cluster, node, context.pod_resources)
+        self._service = DraService(name, node, self._preparer, repeats, self.pool, timers)
+        self._registration = DraRegistration(name, paths.registry, self._service, timers)
+        self._publisher = Publisher(cluster, name, node, self.pool, self._registration.registrations, timers)
+        self._preparer.cdi.check()
         for needed in paths.registry, self._checkpoint.directory:
-            require_writable(needed)
+            _require_writable(needed)
 
     @property
     def state(self) -> State:
-        if directory := dead_mount(self._mounts):
+        paths = self._context.paths
+        for directory in filter(is_dead_mount, (paths.registry, paths.plugin_data(self.name), paths.cdi_directory)):
             detail = f"the host has deleted {directory}, which we have mounted; restart this container"
             return State(Phase.WAITING, detail, needs_restart=True)
-        if problem := self._leadership.problem or self._checkpoint_problem:
+        if problem := self._leadership.problem or self._checkpoint_problem or self._checkpoint.unknown_holdings:
             return State(Phase.WAITING, problem)
         state = self._registration.state.value
         if self._standing_by and (state.ready or not self._registering):
             return State(Phase.STANDBY, "standing by: another instance publishes, and we take over when it ends")
-        if state.ready and self._other_api.kubelet_lost:
+        if state.ready and self._context.pod_resources.is_lost:
             return State(Phase.WAITING, "the kubelet does not answer; it finds our socket again when it is back")
-        if state.ready and (problem := self._publisher.problem.value):
-            return State(Phase.WAITING, problem)
+        if state.ready and self._publisher.problem:
+            return State(Phase.WAITING, self._publisher.problem)
         return state
 
     def warn_of_stranded_pods(self) -> None:
-        """For when no instance will serve this driver any more."""
-        self._refresh()
-        if names := [claim_text(record.claim) for record in self._records]:
+        """Names the claims that are left, for when no instance will serve this driver any more."""
+        self._update_pool()
+        if names := [claim_text(record.claim) for record in self._checkpoint.records()]:
             fix = "serve it through DRA again until they have"
             self._log.warning(f"it is no longer served, so the pods of {name_some(names)} cannot end; {fix}")
 
     def _restore_specs(self) -> None:
         try:
-            self._specs.restore(self._checkpoint.records())
+            self._checkpoint.read()
         except OSError as error:
             fix = "run as the user that wrote it"
             raise KubeplugError(f"cannot read the checkpoint {error.filename}: {error.strerror}; {fix}") from error
+        self._preparer.restore_specs()
 
     async def _run(self, spawn: Spawn) -> None:
+        pod_resources = self._context.pod_resources
         # The kubelet calls the newest instance, so one that has not yet found its devices must not register.
         await self.inventory.first_snapshot()
-        await self._other_api.refresh()
-        self._refresh()
-        for source in self.inventory.snapshot, self._other_api.held:
-            spawn(self._follow(source.follow()))
-        spawn(self._follow_calls())
-        spawn(self._poll())
-        while True:
-            if not self._leadership.try_take():
-                await self._stand_by(spawn)
-            self._registration.remove_dead_sockets()
-            self._register(spawn)
-            async with background(
-                self._publisher.run(), report_events(self._cluster, self.name, self._node, self.pool)
-            ):
-                await self._leadership.lost()
+        await pod_resources.refresh()
+        self._update_pool()
+        spawn(self.inventory.snapshot.on_change(self._update_pool))
+        spawn(pod_resources.held.on_change(self._update_pool))
+        spawn(self._service.call_ended.on_change(self._on_call_ended))
+        spawn(self._registration.registrations.on_change(pod_resources.prompt))
+        with pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):
+            while True:
+                if not self._leadership.try_take():
+                    await self._stand_by(spawn)
+                self._registration.remove_dead_sockets()
+                self._register(spawn)
+                events = report_events(self._cluster, self.name, self._node, self.pool, self._context.timers)
+                async with background(self._publisher.run(), events):
+                    await self._leadership.lost()
 
     async def _stand_by(self, spawn: Spawn) -> None:
         self._standing_by = True
@@ -142,8 +119,8 @@ class DraPlugin:
             await self._leadership.taken()
         self._standing_by = False
         self._log.info("no other instance publishes now; taking over")
-        self._refresh()
-        spawn(self._repair_health())
+        self._update_pool()
+        spawn(quirks.resend_health_after_hand_over(self._service.resend_health.fire))
 
     def _register(self, spawn: Spawn) -> None:
         if not self._registering:
@@ -151,56 +128,26 @@ class DraPlugin:
             spawn(self._registration.run())
 
     async def _register_beside_the_other(self, spawn: Spawn) -> None:
-        """An older kubelet would forget both instances when the first one ends."""
         # The kubelet would send its calls here, though the other instance may well work.
         await self.inventory.snapshot.until(lambda snapshot: not snapshot.failure)
-        backoff = Backoff(0.5, 30.0)
-        while True:
-            try:
-                release = await kubelet_release(self._cluster, self._node)
-                break
-            except KubeplugError as error:
-                self._log.debug(error)
-                await asyncio.sleep(backoff.next())
-        if release and release >= _FIRST_KUBELET_WITH_TWO_ENDPOINTS:
+        if await quirks.keeps_two_endpoints(self._cluster, self._node):
             self._register(spawn)
 
-    async def _repair_health(self) -> None:
-        """The kubelet forgets the driver's health when the other instance's stream ends, and when it drops that."""
-        for delay in 0.05, 0.25, 1.0, 1.0:
-            await asyncio.sleep(delay)
-            self._service.report_health_again()
+    def _on_call_ended(self) -> None:
+        catalog = self.pool.value.catalog
+        if catalog.counter_sets or catalog is not self._catalog():  # Only partitions and vanished devices care.
+            self._update_pool()
 
-    async def _follow(self, changes: AsyncIterator[object]) -> None:
-        async for _ in changes:
-            self._refresh()
+    def _on_poll(self) -> None:
+        """Looks at what announces no change: deleted specs, and another instance's claims and death."""
+        self._update_pool()
+        self._preparer.restore_specs(only_missing=True)
+        if self._registration.registrations.value:
+            self._registration.remove_dead_sockets()
 
-    async def _follow_calls(self) -> None:
-        async for _ in self._service.calls_ended.follow():
-            catalog = self.pool.value.catalog
-            if catalog.counter_sets or catalog is not self._catalog():  # Only partitions and vanished devices care.
-                self._refresh()
-
-    async def _poll(self) -> None:
-        """For what announces no change: the device plugin API's grants, and another instance's claims and death."""
-        registrations = self._registration.registrations
-        while True:
-            pool, seen = self.pool.value, registrations.value
-            hurry = pool.withheld or self._other_api.kubelet_lost
-            await first_of(
-                registrations.changed_from(seen, _HOLDINGS_INTERVAL_WHILE_WITHHOLDING if hurry else _HOLDINGS_INTERVAL),
-                self._withholding_changed(pool),
-            )
-            if seen and registrations.value != seen:
-                self._other_api.kubelet_restarted()
-            await self._other_api.refresh()
-            self._refresh()
-            self._specs.restore(self._records, only_missing=True)
-            if registrations.value:
-                self._registration.remove_dead_sockets()
-
-    async def _withholding_changed(self, seen: Pool) -> bool:
-        return bool(await self.pool.until(lambda pool: pool.withheld != seen.withheld))
+    def _poll_interval(self) -> float:
+        timers, hurry = self._context.timers, self.pool.value.withheld or self._context.pod_resources.is_lost
+        return timers.pod_resources_hurry if hurry else timers.pod_resources_poll
 
     def _catalog(self) -> Catalog:
         snapshot, (built_from, catalog) = self.inventory.snapshot.value, self._built
@@ -210,20 +157,23 @@ class DraPlugin:
                 self._log.error(rejection)
         return self._built[1]
 
-    def _refresh(self) -> None:
+    def _update_pool(self) -> None:
         try:
-            self._records, self._checkpoint_problem = self._checkpoint.records(), None
+            self._checkpoint.read()
+            self._checkpoint_problem = None
         except OSError as error:
             if (problem := f"cannot read the checkpoint: {describe(error)}") != self._checkpoint_problem:
                 self._log.error(problem)
             self._checkpoint_problem = problem
-        records, old = self._records, self.pool.value
-        held = [entry for record in records for entry in record.entries(admin_access=False)]
+        records, old, pod_resources = self._checkpoint.records(), self.pool.value, self._context.pod_resources
+        held = (entry for record in records for entry in record.entries(admin_access=False))
         watched = (entry for record in records for entry in record.entries(admin_access=True))
-        catalog = with_vanished(self._catalog(), watched, (s for record in records for s in record.counter_sets))
-        withheld = frozenset(entry.name for entry in self._other_api.among(catalog.entries.values()))
+        catalog = with_vanished(self._catalog(), watched, (s for r in records for s in r.restored_counter_sets()))
+        taken = held_through_device_plugin(catalog.entries.values(), pod_resources.held.value.replicas)
+        withheld = frozenset(entry.name for entry in taken)
         if names := sorted(withheld - old.withheld):
             self._log.warning(f"withholding {name_some(names)}: held by pods through the device plugin API")
+            pod_resources.prompt()
         if names := sorted(old.withheld - withheld):
             self._log.info(f"no longer withholding {name_some(names)}")
         # Only these change the slices by being held, so other claims cause no work for the publisher.
@@ -232,9 +182,11 @@ class DraPlugin:
 
 
 @asynccontextmanager
-async def serve_dra(inventory: Inventory, paths: KubeletPaths, cluster: Cluster, node: str) -> AsyncIterator[DraPlugin]:
-    """Leaving keeps the slices, the checkpoint and the CDI specs, which running pods and the next instance need."""
-    plugin = DraPlugin(inventory, paths, cluster, node)
+async def serve_dra(
+    inventory: Inventory, context: PluginContext, cluster: Cluster, node: str
+) -> AsyncIterator[DraPlugin]:
+    """Serves a driver for a block. Leaving keeps the slices, the checkpoint and the CDI specs, which pods need."""
+    plugin = DraPlugin(inventory, context, cluster, node)
     try:
         plugin._restore_specs()
         async with background() as spawn:
@@ -245,7 +197,7 @@ async def serve_dra(inventory: Inventory, paths: KubeletPaths, cluster: Cluster,
         plugin._checkpoint.close()
 
 
-def require_writable(directory: Path) -> None:
+def _require_writable(directory: Path) -> None:
     try:
         directory.mkdir(mode=0o750, parents=True, exist_ok=True)
         problem = None if os.access(directory, os.R_OK | os.W_OK | os.X_OK) else "it is not writable"
@@ -255,12 +207,3 @@ def require_writable(directory: Path) -> None:
         raise ConfigError(
             f"cannot use {directory}: {problem}; run as root with it mounted writable, or correct --kubelet-root"
         )
-
-
-def dead_mount(directories: Iterable[Path]) -> Path | None:
-    """One that the host has deleted under our mount of it, so that nothing can ever be made there."""
-    for directory in directories:
-        with suppress(OSError):
-            if not directory.stat().st_nlink:
-                return directory
-    return None

@@ -1,18 +1,18 @@
-"""A driver's devices under their DRA names. No I/O."""
+"""A driver's pool: its devices under their DRA names, as claims, slices and health all see them. No I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from kubeplug.model.device import CounterSet, Device, Health
 from kubeplug.model.dra_names import dra_device_name, qualified_device_name
-from kubeplug.plugin.dra import validation as limits
+from kubeplug.plugin.dra import validation
 from kubeplug.plugin.inventory.snapshot import Snapshot
 
 MOST_ENTRIES = 16_384
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class PoolDevice:
     """One thing that the scheduler can allocate: a device, or one of its replicas."""
 
     name: str
@@ -22,11 +22,29 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    entries: Mapping[str, Entry] = field(default_factory=dict)
+    """What the driver has found that DRA can serve."""
+
+    entries: Mapping[str, PoolDevice] = field(default_factory=dict)
     counter_sets: Mapping[str, CounterSet] = field(default_factory=dict)
     rejections: Sequence[str] = ()
     failure: str | None = None
     """Why a device that is absent may still exist."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A catalog, with what pods hold of it."""
+
+    catalog: Catalog
+    held: Set[str] = frozenset()
+    """The names of the partitions that prepared claims hold."""
+    withheld: Set[str] = frozenset()
+    """The names of what pods hold through the device plugin API."""
+
+
+def held_through_device_plugin(entries: Iterable[PoolDevice], held: Mapping[str, Set[str]]) -> list[PoolDevice]:
+    """Picks from `entries`, given replica IDs by resource. The scheduler cannot see those grants."""
+    return [entry for entry in entries if entry.replica_id in held.get(entry.device.resource, ())] if held else []
 
 
 def left_out(device: Device, problem: str) -> str:
@@ -35,24 +53,24 @@ def left_out(device: Device, problem: str) -> str:
 
 def build_catalog(snapshot: Snapshot, driver: str, previous: Catalog | None = None) -> Catalog:
     checked = {id(entry.device) for entry in previous.entries.values()} if previous else set()
-    entries: dict[str, Entry] = {}
+    entries: dict[str, PoolDevice] = {}
     counter_sets, rejections = {}, []
     for counter_set in snapshot.counter_sets:
-        if problem := limits.counter_set_problem(counter_set):
+        if problem := validation.counter_set_problem(counter_set):
             rejections.append(f"counter set {counter_set.name!r} is left out: {problem}")
         else:
             counter_sets[counter_set.name] = counter_set
     for device in snapshot.devices:
-        problem = None if id(device) in checked else limits.device_problem(device, driver)
+        problem = None if id(device) in checked else validation.device_problem(device, driver)
         if device.replica_count > (room := MOST_ENTRIES - len(entries)):
             advice = f"lower its {device.replica_count:,} replicas to at most {room:,}" if room else "list fewer"
             problem = f"a driver publishes at most {MOST_ENTRIES:,} devices and replicas; {advice}"
-        if problem := problem or limits.counters_problem(device, counter_sets) or _add(device, entries):
+        if problem := problem or validation.counters_problem(device, counter_sets) or _add(device, entries):
             rejections.append(left_out(device, problem))
     return Catalog(entries, counter_sets, rejections, snapshot.failure)
 
 
-def _add(device: Device, entries: dict[str, Entry]) -> str | None:
+def _add(device: Device, entries: dict[str, PoolDevice]) -> str | None:
     own = {}
     for replica_id in device.replica_ids:
         name = dra_device_name(device, replica_id)
@@ -60,12 +78,12 @@ def _add(device: Device, entries: dict[str, Entry]) -> str | None:
             name = qualified_device_name(device, replica_id)
         if name in entries or name in own:
             return f"its name in the slices, {name!r}, is taken; give each device and replica its own ID"
-        own[name] = Entry(name, device, replica_id)
+        own[name] = PoolDevice(name, device, replica_id)
     entries |= own
     return None
 
 
-def with_vanished(catalog: Catalog, held: Iterable[Entry], counter_sets: Iterable[CounterSet]) -> Catalog:
+def with_vanished(catalog: Catalog, held: Iterable[PoolDevice], counter_sets: Iterable[CounterSet]) -> Catalog:
     """Adds what claims hold and the driver no longer finds: pods must see it sick, and its counters stay taken."""
     health = Health.UNKNOWN if catalog.failure else Health.UNHEALTHY
     message = catalog.failure or "the device is no longer present"
@@ -80,6 +98,6 @@ def with_vanished(catalog: Catalog, held: Iterable[Entry], counter_sets: Iterabl
     sets = {**catalog.counter_sets, **{found.name: found for found in counter_sets if found.name in needed}}
     # One reference to a missing counter would make the scheduler refuse the whole pool.
     usable = {
-        name: entry for name, entry in sorted(vanished.items()) if not limits.counters_problem(entry.device, sets)
+        name: entry for name, entry in sorted(vanished.items()) if not validation.counters_problem(entry.device, sets)
     }
     return replace(catalog, entries={**catalog.entries, **usable}, counter_sets=sets)

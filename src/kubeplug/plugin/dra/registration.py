@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from kubeplug.plugin import counters
-from kubeplug.plugin.dra.service import VERSIONS, Service
+from kubeplug.plugin.dra.service import VERSIONS, DraService
 from kubeplug.plugin.logs import DriverLog
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.latest import Latest
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import Backoff
-from kubeplug.system.tasks import first_of
+from kubeplug.system.tasks import first_of, move_on_after
 from kubeplug.system.watch import watch
 from kubeplug.wire import dra_methods, methods
 from kubeplug.wire.proto import registration_pb2 as pb
@@ -31,12 +32,11 @@ log = logging.getLogger(__name__)
 
 _TOKEN_BYTES = 4
 _SUFFIX = "-reg.sock"
-_DRAIN_PATIENCE = 5.0
 _REPLY_GRACE = 0.05
 
 
 def socket_prefix(directory: Path, driver: str) -> str:
-    """The driver's name if the path then fits, else a digest of it. Raises `ConfigError` if neither does."""
+    """Returns the driver's name if the path then fits, else a digest of it. Raises `ConfigError` if neither does."""
     rest = "0" * 2 * _TOKEN_BYTES + _SUFFIX
     if len(os.fsencode(directory / f"{driver}-{rest}")) <= MAX_SOCKET_PATH_BYTES:
         return f"{driver}-"
@@ -45,20 +45,21 @@ def socket_prefix(directory: Path, driver: str) -> str:
     return prefix
 
 
-class Registration:
-    def __init__(self, driver: str, directory: Path, service: Service) -> None:
+class DraRegistration:
+    def __init__(self, driver: str, directory: Path, service: DraService, timers: Timers) -> None:
         self.state = Latest(State(Phase.WAITING, "waiting for the first discovery"))
-        self.registrations = Latest(0)
+        self.registrations = Signal()
         self._driver = driver
         self._log = DriverLog(log, driver)
         self._directory = directory
         self._prefix = socket_prefix(directory, driver)
         self._service = service
+        self._timers = timers
         self._path: Path | None = None
         self._backoff = Backoff(0.1, 30.0)
 
     def remove_dead_sockets(self) -> None:
-        """Those that a killed instance left. The kubelet would dial each for 10 s, again and again."""
+        """Removes those that a killed instance left. The kubelet would dial each for 10 s, again and again."""
         pattern = f"{escape(self._prefix)}{'[0-9a-f]' * 2 * _TOKEN_BYTES}{_SUFFIX}"
         with suppress(OSError):
             for path in set(self._directory.glob(pattern)) - {self._path}:
@@ -79,7 +80,7 @@ class Registration:
             await asyncio.sleep(self._backoff.next())
 
     async def _serve(self) -> str:
-        """One socket, from start to end. Its name is new, as the kubelet's backoff and its refusals go by path."""
+        """Serves one socket, and returns why that ended. Its name is new, as the kubelet backs off by path."""
         path = self._path = self._directory / f"{self._prefix}{secrets.token_hex(_TOKEN_BYTES)}{_SUFFIX}"
         refusal: Latest[str] = Latest("")
 
@@ -92,7 +93,7 @@ class Registration:
                 self._backoff.reset()
                 self._enter(Phase.REGISTERED, f"registered on {path.name}")
                 counters.REGISTRATIONS[self._driver] += 1
-                self.registrations.set(self.registrations.value + 1)
+                self.registrations.fire()
             else:
                 refusal.set(f"the kubelet did not register it: {status.error}")
             return pb.Empty()
@@ -109,11 +110,10 @@ class Registration:
                 await self._drain(bool(refusal.value))
 
     async def _drain(self, refused: bool) -> None:
-        """A prepare that is cut off delays its pod by a minute."""
+        """Lets the calls in flight end, since a prepare that is cut off delays its pod by a minute."""
         if refused or self._service.calls_in_flight.value:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_DRAIN_PATIENCE):
-                    await self._service.calls_in_flight.until(lambda count: not count)
+            async with move_on_after(self._timers.drain):
+                await self._service.calls_in_flight.until(lambda count: not count)
             await asyncio.sleep(_REPLY_GRACE)
 
     def _enter(self, phase: Phase, detail: str, level: int = logging.INFO) -> None:

@@ -10,12 +10,14 @@ from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some, printable, truncated
 from kubeplug.plugin import counters
-from kubeplug.plugin.dra.claims.allocation import claim_text
+from kubeplug.plugin.dra.claims.cdi import PreparedDevice
 from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.health import report_health
-from kubeplug.plugin.dra.slices.layout import Pool
-from kubeplug.plugin.logs import DriverLog
-from kubeplug.system.latest import Latest
+from kubeplug.plugin.dra.pool import Pool
+from kubeplug.plugin.dra.quirks import RepeatedPrepares
+from kubeplug.plugin.logs import DriverLog, claim_text
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import ConcurrencyLimiter
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods
@@ -27,29 +29,30 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The kubelet waits 45 s. Answering before that tells it which claim is slow, and lets the others count.
-CLAIM_TIMEOUT = 40.0
-_DELIVERY_TIMEOUT = 4.0
 _LONGEST_ERROR = 4096
-_CLAIMS_AT_ONCE, _TURN = 8, 0.25
+CLAIMS_AT_ONCE = 8
 
 VERSIONS = (*dra_methods.PREPARE, *dra_methods.WATCH_HEALTH)
 
 
-class Service:
-    def __init__(self, driver: str, node: str, preparer: Preparer, pool: Latest[Pool]) -> None:
+class DraService:
+    def __init__(
+        self, driver: str, node: str, preparer: Preparer, repeats: RepeatedPrepares, pool: Latest[Pool], timers: Timers
+    ) -> None:
         self.calls_in_flight = Latest(0)
-        self.calls_ended = Latest(0)
+        self.call_ended = Signal()
+        self.resend_health = Signal()
         self._driver = driver
         self._node = node
         self._log = DriverLog(log, driver)
         self._preparer = preparer
+        self._repeats = repeats
         self._pool = pool
+        self._timers = timers
         # A queue for each step, or a claim that is ready would wait for all that came after it.
-        self._preparing, self._delivering, self._unpreparing = (
-            ConcurrencyLimiter(_CLAIMS_AT_ONCE, _TURN) for _ in range(3)
+        self._preparing, self._merging, self._unpreparing = (
+            ConcurrencyLimiter(CLAIMS_AT_ONCE, timers.slow_claim) for _ in range(3)
         )
-        self._report_again: Latest[object] = Latest(object())
 
     def routes(self) -> list[Route]:
         return [
@@ -61,26 +64,21 @@ class Service:
             *(streaming(method, self._watch_health) for method in dra_methods.WATCH_HEALTH.values()),
         ]
 
-    def report_health_again(self) -> None:
-        self._report_again.set(object())
-
     async def _watch_health(self, _: drahealth_pb2.Empty, send: Send[drahealth_pb2.Report]) -> None:
-        await report_health(self._pool, self._report_again, self._node, send)
+        await report_health(self._pool, self.resend_health, self._node, send)
 
     async def _prepare(self, request: pb.Claims) -> pb.PrepareResponse:
+        async def finish(claim: Claim) -> list[PreparedDevice]:
+            devices = await self._preparer.merge_in_containers(ready[claim], ready)
+            return await self._repeats.to_report(claim, devices, seen_before=ready[claim].seen_before)
+
         with self._in_flight():
             ready, errors = await self._each(
-                "prepare", _claims(request), self._preparer.prepare, self._preparing, CLAIM_TIMEOUT
+                "prepare", _claims(request), self._preparer.prepare, self._preparing, self._timers.claim
             )
-            delivered, late_errors = await self._each(
-                "prepare",
-                list(ready),
-                lambda c: self._preparer.deliver(c, ready[c]),
-                self._delivering,
-                _DELIVERY_TIMEOUT,
-            )
+            finished, late_errors = await self._each("prepare", list(ready), finish, self._merging, self._timers.merge)
         reply = pb.PrepareResponse(claims={uid: pb.Prepared(error=e) for uid, e in (errors | late_errors).items()})
-        for claim, devices in delivered.items():
+        for claim, devices in finished.items():
             prepared = reply.claims[claim.uid]
             for device in devices:
                 prepared.devices.add(
@@ -98,7 +96,7 @@ class Service:
         claims = _claims(request)
         with self._in_flight():
             done, errors = await self._each(
-                "unprepare", claims, self._preparer.unprepare, self._unpreparing, CLAIM_TIMEOUT
+                "unprepare", claims, self._preparer.unprepare, self._unpreparing, self._timers.claim
             )
         for claim in done:
             self._log.of_claim(logging.INFO, claim, "unprepared")
@@ -109,15 +107,15 @@ class Service:
         verb: str,
         claims: Sequence[Claim],
         step: Callable[[Claim], Awaitable[T]],
-        turns: ConcurrencyLimiter,
+        limiter: ConcurrencyLimiter,
         timeout: float,
     ) -> tuple[dict[Claim, T], dict[str, str]]:
-        """Runs `step` for the claims side by side. Returns the results, and the errors by UID."""
+        """Runs `step` for the claims side by side. Relimiter the results, and the errors by UID."""
         results, errors = {}, {}
 
         async def attempt(claim: Claim) -> None:
             try:
-                async with turns.slot(), asyncio.timeout(timeout):
+                async with limiter.slot(), asyncio.timeout(timeout):
                     results[claim] = await step(claim)
                     return
             except TimeoutError:
@@ -144,7 +142,7 @@ class Service:
             yield
         finally:
             self.calls_in_flight.set(self.calls_in_flight.value - 1)
-            self.calls_ended.set(self.calls_ended.value + 1)
+            self.call_ended.fire()
 
 
 def _claims(request: pb.Claims) -> list[Claim]:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
+from kubeplug.driver import Api
 from kubeplug.model.device import Capacity, CounterSet, Device, Quantity, Taint, Version
 from kubeplug.model.dra_names import LONGEST_ATTRIBUTE_BYTES, PARENT_ATTRIBUTE, RESOURCE_ATTRIBUTE
-from kubeplug.model.edits import Edits
+from kubeplug.model.names import DNS_SUBDOMAIN, QUALIFIED_NAME
 from kubeplug.model.quantity import parse_quantity
+from kubeplug.plugin.inventory.hooks import uncarried_edit
 
 MOST_ATTRIBUTES = 32
 MOST_COUNTERS = 32
@@ -15,11 +17,7 @@ _MOST_COUNTER_SETS = 2
 _MOST_TAINTS = 15  # The API allows 16, and we may add one.
 _MOST_VALID_VALUES = 10
 
-_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_DOMAIN = rf"{_LABEL}(\.{_LABEL})*"
-_ATTRIBUTE = re.compile(rf"((?=[^/]{{1,63}}/){_DOMAIN}/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}")
-_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_TAINT_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DOMAIN}/)?{_WORD}")
+_ATTRIBUTE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
 _NUMBER = r"(0|[1-9][0-9]*)"
 _PRE_RELEASE = rf"({_NUMBER}|[0-9]*[-A-Za-z][-0-9A-Za-z]*)"
 _BUILD = r"[-0-9A-Za-z]+"
@@ -28,15 +26,9 @@ _VERSION = re.compile(rf"{_NUMBER}(\.{_NUMBER}){{2}}(-{_PRE_RELEASE}(\.{_PRE_REL
 
 def device_problem(device: Device, driver: str) -> str | None:
     try:
-        return uncarried_edit(device.edits) or next(_device_problems(device, driver), None)
+        return uncarried_edit(device.edits, Api.DRA) or next(_device_problems(device, driver), None)
     except ValueError as error:
         return str(error)
-
-
-def uncarried_edit(edits: Edits) -> str | None:
-    if edits.annotations:
-        return "DRA cannot pass annotations to the container runtime; use cdi_devices, or --api device-plugin"
-    return None
 
 
 def counter_set_problem(counter_set: CounterSet) -> str | None:
@@ -61,7 +53,7 @@ def _device_problems(device: Device, driver: str) -> Iterator[str]:
     if (count := len(device.attributes) + len(device.capacity)) > MOST_ATTRIBUTES - ours:
         yield f"it has {count} attributes and capacities; keep at most {MOST_ATTRIBUTES - ours}"
     for name in (*device.attributes, *device.capacity):
-        if not _ATTRIBUTE.fullmatch(name):
+        if not _is_prefixed(name, _ATTRIBUTE, longest_domain=63):
             yield (
                 f"{name!r} is not a valid attribute or capacity name; use up to 32 letters, digits and '_' "
                 "(no '-'), after an optional 'domain/'"
@@ -83,6 +75,14 @@ def _device_problems(device: Device, driver: str) -> Iterator[str]:
     if len(device.taints) > _MOST_TAINTS:
         yield f"it has {len(device.taints)} taints; keep at most {_MOST_TAINTS}"
     yield from filter(None, map(_taint_problem, device.taints))
+
+
+def _is_prefixed(text: str, name: re.Pattern[str], longest_domain: int) -> bool:
+    """Whether it is a `name` after an optional `domain/`."""
+    domain, slash, rest = text.rpartition("/")
+    return bool(
+        name.fullmatch(rest) and (not slash or (len(domain) <= longest_domain and DNS_SUBDOMAIN.fullmatch(domain)))
+    )
 
 
 def _value_problem(value: str | int) -> str | None:
@@ -141,9 +141,9 @@ def _quantity(what: str, quantity: object) -> Fraction:
 
 
 def _taint_problem(taint: Taint) -> str | None:
-    if not (isinstance(taint.key, str) and _TAINT_KEY.fullmatch(taint.key)):
+    if not (isinstance(taint.key, str) and _is_prefixed(taint.key, QUALIFIED_NAME, longest_domain=253)):
         return f"{taint.key!r} is not a valid taint key; write it like a label's, as in 'example.com/hot'"
-    if not (isinstance(taint.value, str) and re.fullmatch(f"({_WORD})?", taint.value)):
+    if not (isinstance(taint.value, str) and (not taint.value or QUALIFIED_NAME.fullmatch(taint.value))):
         return f"{taint.value!r} is not a valid taint value; use up to 63 letters, digits, '-', '_' and '.'"
     if taint.effect not in ("NoSchedule", "NoExecute", "None"):
         return f"{taint.effect!r} is not a taint's effect; use NoSchedule, NoExecute or None"

@@ -1,4 +1,4 @@
-"""Logs what has changed, and nothing that has not."""
+"""Logs what has changed between two snapshots, and nothing that has not."""
 
 import logging
 from collections import defaultdict
@@ -7,26 +7,28 @@ from collections.abc import Sequence
 from kubeplug.model.device import Device, Health
 from kubeplug.model.text import counted, name_some
 from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.plugin.logs import DriverLog
 
 log = logging.getLogger(__name__)
 
 
 def log_changes(driver: str, old: Snapshot, new: Snapshot) -> None:
-    extra = {"driver": driver}
+    say = DriverLog(log, driver)
     if new.failure and new.failure != old.failure:
-        log.error("%s: %s; still trying", driver, new.failure, extra=extra)
+        say.error(f"{new.failure}; still trying")
     elif old.failure and not new.failure:
-        log.info("%s: discovery works again", driver, extra=extra)
+        say.info("discovery works again")
     for note in fresh(old.notes, new.notes):
-        log.info("%s: %s", driver, note, extra=extra)
+        say.info(note)
     for rejection in fresh(old.rejections, new.rejections):
-        log.error("%s: %s", driver, rejection, extra=extra)
+        say.error(rejection)
     if new.complete and not new.devices and (old.devices or not old.complete):
-        log.info("%s: found no devices; waiting for some to appear", driver, extra=extra)
+        say.info("found no devices; waiting for some to appear")
     _log_devices(driver, old.devices, new.devices)
 
 
 def fresh(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    """Returns the messages of `new` that have not been logged as part of `old`."""
     seen = set(old)
     return [text for text in new if text not in seen]
 
@@ -57,5 +59,5 @@ def _log_devices(driver: str, old: Sequence[Device], new: Sequence[Device]) -> N
 
 
 def _label(device: Device) -> str:
-    """An ID may be a hash, so the first node says which hardware this is."""
+    """Names a device by its ID and its first node, since an ID may be a hash."""
     return f"{device.id} at {device.edits.nodes[0].host_path}" if device.edits.nodes else device.id

@@ -3,40 +3,46 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
 from kubeplug.driver import Driver, has_hook
 from kubeplug.errors import KubeplugError
-from kubeplug.plugin.inventory.hooks import HookError, abandon, guarded, invoke, is_async
+from kubeplug.plugin.inventory.hooks import HookError, abandon, guarded, invoke
 from kubeplug.plugin.inventory.snapshot import Snapshot, after_failure, from_findings
+from kubeplug.plugin.timers import Timers
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import Backoff
+from kubeplug.system.tasks import move_on_after
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
 
-_RESCAN_INTERVAL = 10.0
-_RESCAN_INTERVAL_WITH_CHANGES = 60.0
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 10.0
-_CLEAN_UP_PATIENCE = 5.0
+_CHANGES_HEAD_START = 0.05
 _MOST_FUTILE_RESCANS = 30
 _FUTILE_RESCAN_PAUSE = 0.1
 
 
 class Discovery:
+    """Runs one instance of a driver, and hands each snapshot to `publish`.
+
+    A failed discovery falls back on `known`. After set-up it waits for `rescan`, since a reload may yet be refused.
+    """
+
     def __init__(
-        self, driver: Driver, known: Latest[Snapshot], publish: Callable[["Discovery", Snapshot], None]
+        self, driver: Driver, timers: Timers, known: Latest[Snapshot], publish: Callable[["Discovery", Snapshot], None]
     ) -> None:
-        """`known` is what a failed discovery falls back on."""
         self.driver = driver
+        self.is_set_up = False
+        self.set_up_failure: str | None = None
+        self.set_up_tried = asyncio.Event()
+        self._timers = timers
         self._known = known
         self._publish = partial(publish, self)
         self._wanted = asyncio.Event()
-        self.is_set_up = False
         self._failing_since: float | None = None
 
     def rescan(self) -> None:
@@ -44,25 +50,18 @@ class Discovery:
 
     async def run(self) -> NoReturn:
         try:
-            await self._set_up_and_discover()
+            backoff = Backoff(_FIRST_RETRY, _LONGEST_RETRY)
+            while not await self._attempt("set-up", self._set_up(), []):
+                await asyncio.sleep(self._retry_delay(backoff))
+            await self._wanted.wait()
+            await self._keep_discovering()
         finally:
             await self._clean_up()
 
-    async def _set_up_and_discover(self) -> NoReturn:
-        backoff = Backoff(_FIRST_RETRY, _LONGEST_RETRY)
-        while not await self._attempt("set-up", self._set_up(), []):
-            await asyncio.sleep(backoff.next())
-        self._failing_since = None
-        following = asyncio.create_task(self._follow_changes())
-        try:
-            await asyncio.sleep(0)  # A watch that starts now needs no second discovery.
-            await self._keep_discovering(following)
-        finally:
-            await abandon([following])
-
     async def _set_up(self) -> None:
         await invoke(self._context_method("enter"))
-        self.is_set_up = True
+        self.is_set_up, self.set_up_failure = True, None
+        self.set_up_tried.set()
 
     def _context_method(self, step: str) -> Any:
         blocking = None if has_hook(self.driver, f"__a{step}__") else getattr(self.driver, f"__{step}__", None)
@@ -74,104 +73,93 @@ class Discovery:
                 guarded(self.driver, "clean-up", invoke(self._context_method("exit"), None, None, None))
             )
             try:
-                await asyncio.wait([cleaning], timeout=_CLEAN_UP_PATIENCE)
+                await asyncio.wait([cleaning], timeout=self._timers.clean_up)
                 if problem := cleaning.exception() if cleaning.done() else "clean-up did not end in time":
                     log.warning("%s: %s", self.driver.name, problem)
             finally:
                 await abandon([cleaning])
 
-    async def _keep_discovering(self, following: asyncio.Task[None]) -> NoReturn:
-        clock = asyncio.get_running_loop().time
-        backoff, futile = Backoff(_FIRST_RETRY, _RESCAN_INTERVAL_WITH_CHANGES), 0
-        while True:
-            self._wanted.clear()
-            before = self._known.value
-            await self._discover_once()
-            delay = self.driver.rescan_interval or (
-                _RESCAN_INTERVAL if following.done() else _RESCAN_INTERVAL_WITH_CHANGES
-            )
-            if self._failing_since is not None:
-                delay = min(delay, backoff.next(), _LONGEST_RETRY, self._grace_left() or _LONGEST_RETRY)
-            elif not self._known.value.devices:  # At boot, the hardware may be moments behind us.
-                delay = min(delay, backoff.next())
-            else:
-                backoff.reset()
-            ended = clock()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(delay):
+    async def _keep_discovering(self) -> NoReturn:
+        clock, timers = asyncio.get_running_loop().time, self._timers
+        backoff, futile = Backoff(_FIRST_RETRY, timers.rescan_with_changes), 0
+        watching = asyncio.Event()
+        following = asyncio.create_task(self._follow_changes(watching))
+        try:
+            async with move_on_after(_CHANGES_HEAD_START):  # A watch that starts now needs no second discovery.
+                await watching.wait()
+            while True:
+                self._wanted.clear()
+                before, findings = self._known.value, list[object]()
+                if await self._attempt("discover", self._discover_into(findings), findings):
+                    self._publish(from_findings(findings, self._known.value))
+                delay = self.driver.rescan_interval or (
+                    timers.rescan if following.done() else timers.rescan_with_changes
+                )
+                if self._failing_since is not None:
+                    delay = min(delay, self._retry_delay(backoff))
+                elif not self._known.value.devices:  # At boot, the hardware may be moments behind us.
+                    delay = min(delay, backoff.next())
+                else:
+                    backoff.reset()
+                ended = clock()
+                async with move_on_after(delay):
                     await self._wanted.wait()
-            at_once = self._wanted.is_set() and clock() - ended < _FUTILE_RESCAN_PAUSE / 10
-            futile = futile + 1 if at_once and self._known.value is before else 0
-            if futile == _MOST_FUTILE_RESCANS:
-                log.info("%s: changes() keeps firing and nothing changes; rescanning less often", self.driver.name)
-            if futile >= _MOST_FUTILE_RESCANS:  # As when discover touches the files that are watched.
-                await asyncio.sleep(_FUTILE_RESCAN_PAUSE)
-
-    async def _discover_once(self) -> None:
-        findings: list[object] = []
-        if await self._attempt("discover", self._discover_into(findings), findings):
-            self._failing_since = None
-            self._publish(from_findings(findings, self._known.value))
+                at_once = self._wanted.is_set() and clock() - ended < _FUTILE_RESCAN_PAUSE / 10
+                futile = futile + 1 if at_once and self._known.value is before else 0
+                if futile == _MOST_FUTILE_RESCANS:
+                    log.info("%s: changes() keeps firing and nothing changes; rescanning less often", self.driver.name)
+                if futile >= _MOST_FUTILE_RESCANS:  # As when discover touches the files that are watched.
+                    await asyncio.sleep(_FUTILE_RESCAN_PAUSE)
+        finally:
+            await abandon([following])
 
     async def _discover_into(self, findings: list[object]) -> None:
-        """Collects as it goes, so that what came before an exception or a hang is not lost."""
-
-        def collect(result: Any) -> Any:
-            if not isinstance(result, Iterable):
-                return result
-            for finding in result:
-                findings.append(finding)
-            return ()
-
-        discover = self.driver.discover
-        if is_async(discover):
-            result: Any = discover()
-        else:
-            result = await in_daemon_thread(lambda: collect(discover()), "kubeplug-discover")
-        if inspect.isawaitable(result):
-            result = collect(await result)
-        if isinstance(result, AsyncIterable):
-            async for finding in result:
-                findings.append(finding)
-        elif result != ():
+        if (result := await invoke(self.driver.discover, items=findings)) is not findings:
             raise KubeplugError(f"it returned {result!r:.200}; yield the devices, or return a list of them")
 
     async def _attempt(self, step: str, work: Coroutine[Any, Any, None], findings: list[object]) -> bool:
-        """Waits for `work` however long it takes, and publishes its failure or its being stuck."""
+        """Waits for `work` however long it takes, and says whether it succeeded. Publishes a failure or a hang."""
         started = asyncio.get_running_loop().time()
         task = asyncio.create_task(guarded(self.driver, step, work))
         try:
             await asyncio.wait([task], timeout=self._grace_left() or self.driver.discovery_grace)
             if not task.done():
-                stuck = f"{step} has not answered for {self.driver.discovery_grace:g} s"
                 # On a first run, nothing else would ever show the devices that came before the hang.
                 reached = [] if self._known.value.attempted else findings.copy()
-                self._publish(after_failure(reached, self._known.value, stuck, expired=True))
+                self._fail(reached, f"{step} has not answered for {self.driver.discovery_grace:g} s", expired=True)
                 await asyncio.wait([task])
             task.result()
         except HookError as error:
             if self._failing_since is None:
                 self._failing_since = started
-            self._publish(after_failure(findings, self._known.value, str(error), expired=not self._grace_left()))
+            self._fail(findings, str(error), expired=not self._grace_left())
             return False
         finally:
             await abandon([task])
             if task.done():
                 work.close()  # In case it never started.
+        self._failing_since = None
         return True
+
+    def _fail(self, findings: list[object], failure: str, *, expired: bool) -> None:
+        if not self.is_set_up:
+            self.set_up_failure = failure
+            self.set_up_tried.set()
+        self._publish(after_failure(findings, self._known.value, failure, expired=expired))
+
+    def _retry_delay(self, backoff: Backoff) -> float:
+        """Returns the wait after a failure, which ends no later than the grace does."""
+        return min(backoff.next(), _LONGEST_RETRY, self._grace_left() or _LONGEST_RETRY)
 
     def _grace_left(self) -> float:
         if self._failing_since is None:
             return self.driver.discovery_grace
         return max(0, self._failing_since + self.driver.discovery_grace - asyncio.get_running_loop().time())
 
-    async def _follow_changes(self) -> None:
-        backoff = Backoff(_FIRST_RETRY, _RESCAN_INTERVAL_WITH_CHANGES)
-
+    async def _follow_changes(self, watching: asyncio.Event) -> None:
         async def relay() -> None:
-            changes: Any = self.driver.changes()
-            if inspect.isawaitable(changes):
-                changes = await changes
+            changes = await invoke(self.driver.changes) if has_hook(self.driver, "changes") else None
+            watching.set()
             if changes is None:
                 return
             try:
@@ -182,6 +170,7 @@ class Discovery:
                 if inspect.isasyncgen(changes):
                     await changes.aclose()
 
+        backoff = Backoff(_FIRST_RETRY, self._timers.rescan_with_changes)
         while True:
             try:
                 await guarded(self.driver, "changes", relay())

@@ -1,23 +1,25 @@
-"""Calls a driver's code so that it can block, hang or raise without harm to anything else."""
+"""Calls a driver's hooks for both APIs, so that they can block, hang or raise without harm to anything else."""
 
 import asyncio
 import inspect
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Coroutine, Hashable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from kubeplug.driver import Api, Driver
 from kubeplug.errors import KubeplugError, describe, origin
+from kubeplug.model.edits import Edits
 from kubeplug.model.text import counted
 from kubeplug.plugin import counters
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
 
-_CANCELLATION_PATIENCE = 2.0
+_CANCELLATION_TIMEOUT = 2.0
 
 _abandoned: WeakSet[asyncio.Task[Any]] = WeakSet()
 _UNCLAIMED_RESULT_LIFETIME = 600.0  # The kubelet retries a container's start at least every five minutes.
@@ -34,10 +36,10 @@ async def abandon(tasks: Collection[asyncio.Task[Any]]) -> None:
         task.cancel()
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
     if pending := [task for task in tasks if not task.done()]:
-        await asyncio.wait(pending, timeout=_CANCELLATION_PATIENCE)
+        await asyncio.wait(pending, timeout=_CANCELLATION_TIMEOUT)
 
 
-async def guarded(owner: object, name: str, work: Coroutine[Any, Any, Any]) -> Any:
+async def guarded(driver: Driver, name: str, work: Coroutine[Any, Any, Any]) -> Any:
     """Turns whatever `work` raises, `SystemExit` included, into a `HookError`. Only `abandon` cancels it."""
     try:
         return await work
@@ -48,32 +50,47 @@ async def guarded(owner: object, name: str, work: Coroutine[Any, Any, Any]) -> A
         if asyncio.current_task() in _abandoned:
             raise asyncio.CancelledError from error
         log.debug("%s raised", name, exc_info=error)
-        counters.HOOK_FAILURES[str(getattr(owner, "name", "")), name] += 1
+        counters.HOOK_FAILURES[driver.name, name] += 1
         raise HookError(f"{name} failed: {describe(error)}{origin(error)}") from error
 
 
-async def invoke(hook: Callable[..., Any], *arguments: object) -> Any:
-    """Calls a `def` on a thread or an `async def` here. An iterator that it returns is read into a list."""
+async def invoke(hook: Callable[..., Any], *arguments: object, items: list[Any] | None = None) -> Any:
+    """Calls a hook of any shape: a `def` on a thread, and an `async def` here.
 
-    def settled(result: Any) -> Any:
-        return list(result) if isinstance(result, Iterator) else result
+    With `items`, what it yields or returns as a collection is added to that list, which is then the result. So what
+    came before an exception or a hang is not lost.
+    """
 
-    if is_async(hook):
+    def collect(result: Any) -> Any:
+        if items is None or result is items or not isinstance(result, Iterable):
+            return result
+        for item in result:
+            items.append(item)
+        return items
+
+    if inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook):
         result = hook(*arguments)
     else:
-        result = await in_daemon_thread(lambda: settled(hook(*arguments)), "kubeplug-hook")
-    if inspect.isasyncgen(result):
-        return [item async for item in result]
-    return settled(await result) if inspect.isawaitable(result) else result
+        result = await in_daemon_thread(lambda: collect(hook(*arguments)), "kubeplug-hook")
+    if inspect.isawaitable(result):
+        result = collect(await result)
+    if items is not None and isinstance(result, AsyncIterable):
+        async for item in result:
+            items.append(item)
+        return items
+    return result
 
 
-async def call_hook(hook: Callable[..., Any], *arguments: object, name: str | None = None) -> Any:
-    """For use inside `DeviceCalls.run`."""
-    return await guarded(getattr(hook, "__self__", None), name or hook.__name__, invoke(hook, *arguments))
-
-
-def is_async(hook: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook)
+def uncarried_edit(edits: Edits, api: Api) -> str | None:
+    """Says which of the edits `api` cannot give to a container, if any."""
+    if api is Api.DRA:
+        if edits.annotations:
+            return "DRA cannot pass annotations to the container runtime; use cdi_devices, or --api device-plugin"
+    elif edits.groups:
+        return "the device plugin API cannot add groups to a container; use --api dra, or supplementalGroups"
+    elif any((node.uid, node.gid, node.file_mode) != (None, None, None) for node in edits.nodes):
+        return "the device plugin API cannot set a node's owner or mode; use --api dra"
+    return None
 
 
 @dataclass(eq=False)
@@ -98,16 +115,16 @@ class DeviceCalls:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, patience: float = 0) -> AsyncIterator["DeviceCalls"]:
-        """Leaving gives running calls `patience` seconds to end: hardware may be half flashed."""
+    async def running(cls, timeout: float = 0) -> AsyncIterator["DeviceCalls"]:
+        """Makes an instance for a block. Leaving gives running calls `timeout` seconds to end."""
         calls = cls()
         try:
             yield calls
         finally:
             try:
-                if calls._tasks and patience:
-                    log.info("waiting up to %g s for %s to end", patience, counted(len(calls._tasks), "running hook"))
-                    await asyncio.wait(calls._tasks, timeout=patience)
+                if calls._tasks and timeout:
+                    log.info("waiting up to %g s for %s to end", timeout, counted(len(calls._tasks), "running hook"))
+                    await asyncio.wait(calls._tasks, timeout=timeout)
                 if busy := [str(device) for device in calls._last_call if calls.is_running(device)]:
                     log.warning("not waiting for the hooks that still run for %s", ", ".join(busy))
             finally:
@@ -124,7 +141,10 @@ class DeviceCalls:
     async def run(
         self, key: Hashable, devices: Collection[Hashable], start: Callable[[], Coroutine[Any, Any, Any]]
     ) -> Any:
-        """Takes all of `devices` at once or none, so waiting for a stuck device never blocks another."""
+        """Runs `start()` once all of `devices` are free, and returns its result.
+
+        It takes all of them at once or none, so waiting for a stuck device never blocks another.
+        """
         while (call := self._joinable(key, devices)) is None:
             if busy := {self._last_call[device].task for device in devices if self.is_running(device)}:
                 await asyncio.wait(busy)

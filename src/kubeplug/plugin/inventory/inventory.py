@@ -1,72 +1,105 @@
-"""One driver's latest snapshot, for both APIs to follow."""
+"""A running driver, as both APIs see it: its latest snapshot, and its hooks."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
-from kubeplug.driver import Driver
+from kubeplug.driver import Api, Driver, has_hook
+from kubeplug.errors import KubeplugError
+from kubeplug.model.edits import Edits
+from kubeplug.model.grant import Grant
+from kubeplug.model.validation import edits_problem
 from kubeplug.plugin.inventory.changelog import log_changes
 from kubeplug.plugin.inventory.discovery import Discovery
-from kubeplug.plugin.inventory.hooks import DeviceCalls
+from kubeplug.plugin.inventory.hooks import DeviceCalls, guarded, invoke, uncarried_edit
 from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.plugin.timers import Timers
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, background
 
-HOOK_PATIENCE = 10.0
-
 
 class Inventory:
-    """A running driver. Made by `run_inventory`."""
+    """Made by `run_inventory`. It outlives a reload, which gives it a new instance of the driver."""
 
-    def __init__(self, driver: Driver, calls: DeviceCalls, spawn: Spawn) -> None:
+    def __init__(self, driver: Driver, timers: Timers, calls: DeviceCalls, spawn: Spawn) -> None:
         self.calls = calls
         """Serialises the driver's hooks for each device."""
         self.snapshot = Latest(Snapshot())
+        self._timers = timers
         self._spawn = spawn
         self._tasks: dict[Discovery, asyncio.Task[None]] = {}
-        self._current = self._newest = self._start(driver)
+        self.current = self._newest = self.start_instance(driver)
+        self.rescan()
 
     @property
     def driver(self) -> Driver:
-        return self._current.driver
-
-    @property
-    def is_set_up(self) -> bool:
-        return self._current.is_set_up
+        return self.current.driver
 
     def rescan(self) -> None:
-        self._current.rescan()
+        self.current.rescan()
 
     async def first_snapshot(self) -> Snapshot:
         """Waits until the first discovery has ended, failed, or outlasted its grace."""
         return await self.snapshot.until(lambda snapshot: snapshot.attempted)
 
-    def replace_driver(self, driver: Driver) -> None:
-        """The present instance serves until `driver` has a snapshot, so what both find is never interrupted."""
-        if self._newest is not self._current:
-            self._tasks.pop(self._newest).cancel()
-        self._newest = self._start(driver)
+    # Hooks. Call these inside `calls.run`.
 
-    def _start(self, driver: Driver) -> Discovery:
-        discovery = Discovery(driver, self.snapshot, self._publish)
-        self._tasks[discovery] = self._spawn(discovery.run())
-        return discovery
+    def require_set_up(self) -> None:
+        """Raises unless hooks may run. That of a driver which is not set up could seem to succeed, and do nothing."""
+        if not self.current.is_set_up:
+            raise KubeplugError(self.current.set_up_failure or "the driver is not set up yet")
+
+    async def call_hook(self, name: str, argument: object) -> Any:
+        """Calls a hook, and returns its result, with what it yields as a list. Raises `KubeplugError`."""
+        self.require_set_up()
+        return await guarded(self.driver, name, invoke(getattr(self.driver, name), argument, items=[]))
+
+    async def prepare(self, grant: Grant, api: Api) -> Edits:
+        """Calls `prepare`, and returns its edits once they are known to be sound and within what `api` carries."""
+        if not has_hook(self.driver, "prepare"):
+            return grant.edits
+        edits: Edits | None = await self.call_hook("prepare", grant)
+        if edits is None:
+            raise KubeplugError("prepare returned None; end it with `return grant.edits`")
+        if problem := edits_problem(edits) or uncarried_edit(edits, api):
+            raise KubeplugError(f"prepare returned bad edits: {problem}")
+        return edits
+
+    # Reloads.
+
+    def start_instance(self, driver: Driver) -> Discovery:
+        """Starts to set up a successor. Pass the result to `hand_over` or to `discard`."""
+        instance = Discovery(driver, self._timers, self.snapshot, self._publish)
+        self._tasks[instance] = self._spawn(instance.run())
+        return instance
+
+    def hand_over(self, successor: Discovery) -> None:
+        """Lets `successor` discover. The present instance serves until it has, so no device is interrupted."""
+        if self._newest is not self.current:
+            self.discard(self._newest)
+        self._newest = successor
+        successor.rescan()
+
+    def discard(self, instance: Discovery) -> None:
+        self._tasks.pop(instance).cancel()
 
     def _publish(self, source: Discovery, snapshot: Snapshot) -> None:
-        if source is self._newest and source is not self._current:
-            self._spawn(self._retire(self._tasks.pop(self._current)))
-            self._current = source
-        if source is self._current:
+        if source is self._newest and source is not self.current:
+            self._spawn(self._retire(self.current))
+            self.current = source
+        if source is self.current:
             log_changes(self.driver.name, self.snapshot.value, snapshot)
             self.snapshot.set(snapshot)
 
-    async def _retire(self, discovery: asyncio.Task[None]) -> None:
+    async def _retire(self, instance: Discovery) -> None:
         await self.calls.settled()  # A flash in progress still needs what the old instance has set up.
-        discovery.cancel()
+        self.discard(instance)
 
 
 @asynccontextmanager
-async def run_inventory(driver: Driver) -> AsyncIterator[Inventory]:
-    """Does not wait for the driver, so one that is slow or broken holds up no other."""
-    async with background() as spawn, DeviceCalls.running(min(HOOK_PATIENCE, driver.hook_timeout)) as calls:
-        yield Inventory(driver, calls, spawn)
+async def run_inventory(driver: Driver, timers: Timers | None = None) -> AsyncIterator[Inventory]:
+    """Runs a driver for a block. Entering does not wait for it, so one that is slow or broken holds up no other."""
+    timers = timers or Timers()
+    async with background() as spawn, DeviceCalls.running(min(timers.hooks_at_exit, driver.hook_timeout)) as calls:
+        yield Inventory(driver, timers, calls, spawn)

@@ -28,6 +28,7 @@ class Snapshot:
 
 
 def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
+    """Checks and sorts what a discovery has yielded."""
     known = {device.id: device for device in previous.devices}
     devices: dict[tuple[str, str], Device] = {}
     counter_sets: dict[str, CounterSet] = {}
@@ -68,7 +69,7 @@ def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
 
 
 def after_failure(findings: Iterable[object], previous: Snapshot, failure: str, *, expired: bool) -> Snapshot:
-    """What a broken discovery did reach is current. The rest is kept, and is Unknown once `expired`."""
+    """Lays what a broken discovery did reach over the previous snapshot, whose rest is Unknown once `expired`."""
     reached = from_findings(findings, previous)
     devices = {
         (device.resource, device.id): _unknown(device, failure) if expired else device for device in previous.devices

@@ -1,28 +1,28 @@
-"""A CDI spec for each prepared claim."""
+"""Writes a CDI spec for each prepared claim."""
 
 import json
 import os
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from kubeplug import linux
 from kubeplug.cluster.api import Object
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.dra_names import dns_label
 from kubeplug.model.edits import DeviceNode, Edits
-from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM, Outcome, Record, Result
+from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM, AllocatedDevice, ClaimRecord, PrepareResult
 from kubeplug.system.files import write_atomically
 
-_MOST_LINKS = 40
 _NOT_DEVICES = {"pts", "shm", "fd", "mqueue", "console", ".lxc", ".udev"}  # Runtimes skip these too.
 
 
 @dataclass(frozen=True)
 class PreparedDevice:
     request: str
-    result: Result
+    result: AllocatedDevice
     cdi_ids: Sequence[str]
     """The first is the device's own, since a pod's status tells devices apart by it, and must not repeat one."""
 
@@ -44,42 +44,54 @@ class CdiDirectory:
                 "to another directory that the container runtime reads"
             ) from error
 
-    def write(self, record: Record, outcome: Outcome) -> list[PreparedDevice]:
-        """Looks the paths up afresh. The IDs depend only on the allocation, because the kubelet stores them."""
-        uid = dns_label(record.claim.uid)
-        definitions: dict[str, Object] = {}
-        prepared = []
-        for request in record.requests:
-            edits = outcome.edits[request.name]
-            described = self._describe(replace(edits, env={**edits.env, **outcome.joined.get(request.name, {})}))
-            for result in request.results:
-                if (name := f"{uid}-{dns_label(result.name)}") in definitions:  # Another share of the same device.
-                    name = f"{name}.{len(definitions)}"
-                definitions[name] = described
-                prepared.append(PreparedDevice(request.name, result, [f"{self._kind}={name}", *edits.cdi_devices]))
+    def write_spec(self, record: ClaimRecord, result: PrepareResult) -> list[PreparedDevice]:
+        """Writes the claim's spec, with its paths looked up afresh, and returns the devices for the kubelet.
+
+        An entry that was once named stays defined, because the kubelet keeps the IDs over a reboot.
+        """
+        uid, entries = dns_label(record.claim.uid), device_entries(record)
+        for name, env in result.extra_entries.items():  # Each has a file, as two claims may need it.
+            if env or not self._path(name).exists():
+                self._write(name, {name: self._describe(Edits(env=env))})
+        by_request = {
+            request: self._describe(replace(edits, env={**edits.env, **result.joined.get(request, {})}))
+            for request, edits in result.restored.items()
+        }
+        definitions = {name: by_request[request] for name, (request, _) in entries.items()}
+        self._write(uid, definitions | {uid: self._describe(Edits(env=result.joined.get(WHOLE_CLAIM, {})))})
+
+        prepared, last_entries = [], {request: name for name, (request, _) in entries.items()}
+        for name, (request, allocated) in entries.items():
+            tail = result.tails.get(request, ()) if name == last_entries[request] else ()
+            ids = [self._id(name), *result.edits[request].cdi_devices, *map(self._id, tail)]
+            prepared.append(PreparedDevice(request, allocated, ids))
         # A container that names no request gets every entry, so it alone gets this one, and gets it last.
-        definitions[uid] = self._describe(Edits(env=outcome.joined.get(WHOLE_CLAIM, {})))
-        if WHOLE_CLAIM in outcome.joined:
-            prepared.append(PreparedDevice(WHOLE_CLAIM, prepared[-1].result, [f"{self._kind}={uid}"]))
+        if result.has_conflict or WHOLE_CLAIM in result.joined or WHOLE_CLAIM in result.tails:
+            # No spec defines the conflict's entry, so the runtime refuses such a container, and quotes the name.
+            first = f"{uid}.its-requests-conflict-in-one-container" if result.has_conflict else uid
+            ids = [self._id(name) for name in (first, *result.tails.get(WHOLE_CLAIM, ()))]
+            prepared.append(PreparedDevice(WHOLE_CLAIM, prepared[-1].result, ids))
+        return prepared
+
+    def has(self, uid: str, extra_entries: Iterable[str]) -> bool:
+        return all(self._path(name).exists() for name in (dns_label(uid), *extra_entries))
+
+    def remove(self, uid: str, extra_entries: Iterable[str] = ()) -> None:
+        for name in dns_label(uid), *extra_entries:
+            self._path(name).unlink(missing_ok=True)
+
+    def _write(self, file: str, definitions: Mapping[str, Object]) -> None:
         devices = [{"name": name, "containerEdits": edits} for name, edits in definitions.items()]
         spec = {"cdiVersion": max(_versions_needed(devices)), "kind": self._kind, "devices": devices}
         self._directory.mkdir(parents=True, exist_ok=True)
-        write_atomically(
-            self._path(record.claim.uid),
-            json.dumps(spec, ensure_ascii=False).translate(_ESCAPES).encode(),
-            mode=0o644,
-            durable=False,
-        )
-        return prepared
+        content = json.dumps(spec, ensure_ascii=False).translate(_ESCAPES).encode()
+        write_atomically(self._path(file), content, mode=0o644, durable=False)
 
-    def has(self, uid: str) -> bool:
-        return self._path(uid).exists()
+    def _id(self, name: str) -> str:
+        return f"{self._kind}={name}"
 
-    def remove(self, uid: str) -> None:
-        self._path(uid).unlink(missing_ok=True)
-
-    def _path(self, uid: str) -> Path:
-        return self._directory / f"{self._kind.replace('/', '-')}_{dns_label(uid)}.json"
+    def _path(self, name: str) -> Path:
+        return self._directory / f"{self._kind.replace('/', '-')}_{name}.json"
 
     def _describe(self, edits: Edits) -> Object:
         nodes = [real for node in edits.nodes for real in real_nodes(node, self._host_root)]
@@ -102,6 +114,17 @@ class CdiDirectory:
         }
 
 
+def device_entries(record: ClaimRecord) -> dict[str, tuple[str, AllocatedDevice]]:
+    """Names the spec's entry for each allocated device, which it returns with its request."""
+    names: dict[str, tuple[str, AllocatedDevice]] = {}
+    for request in record.requests:
+        for allocated in request.results:
+            if (name := f"{dns_label(record.claim.uid)}-{dns_label(allocated.name)}") in names:  # Another share of it.
+                name = f"{name}.{len(names)}"
+            names[name] = request.name, allocated
+    return names
+
+
 # Runtimes read JSON with a YAML parser, which refuses escaped surrogate pairs, and refuses or folds these unescaped.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFEFF, 0xFFFE, 0xFFFF)}
 
@@ -119,7 +142,7 @@ def _node(node: DeviceNode) -> Object:
 
 
 def _versions_needed(devices: Sequence[Object]) -> Iterator[str]:
-    """A runtime refuses a version that it does not know, and one that is too low for the content."""
+    """Yields the CDI versions that the content needs. A runtime refuses one too low, or unknown to it."""
     yield "0.3.0"
     for device in devices:
         edits = device["containerEdits"]
@@ -130,14 +153,17 @@ def _versions_needed(devices: Sequence[Object]) -> Iterator[str]:
 
 
 def real_nodes(node: DeviceNode, host_root: Path) -> list[DeviceNode]:
-    """A link gives its target, and a directory the nodes below it.
+    """Returns the nodes that a path stands for: a link's target, or those below a directory.
 
     A path that we cannot see is passed on as it is, since the runtime may see more of the host than we do.
     """
-    resolved, linked = _resolve(node.host_path, host_root)
+    try:
+        resolved = PurePosixPath(linux.resolve(node.host_path, host_root))
+    except OSError:
+        raise KubeplugError(f"{node.host_path} is a loop of symbolic links") from None
     seen = host_root / resolved.relative_to("/")
     if not os.path.lexists(seen):
-        if linked:
+        if str(resolved) != os.path.normpath(node.host_path):
             raise KubeplugError(f"{node.host_path} leads to {resolved}, which does not exist; is the device unplugged?")
         return [node]
     if not seen.is_dir():
@@ -149,28 +175,8 @@ def real_nodes(node: DeviceNode, host_root: Path) -> list[DeviceNode]:
     return found
 
 
-def _resolve(path: str, host_root: Path) -> tuple[PurePosixPath, bool]:
-    """Like `realpath`, but an absolute link starts again at `host_root`. Also says whether there was a link."""
-    resolved, pending, links = PurePosixPath("/"), path.split("/"), 0
-    while pending:
-        part = pending.pop(0)
-        candidate = resolved.parent if part == ".." else resolved / part
-        try:
-            target = os.readlink(host_root / candidate.relative_to("/")) if candidate.name else None
-        except OSError:
-            target = None
-        if target is None:
-            resolved = candidate
-            continue
-        if (links := links + 1) > _MOST_LINKS:
-            raise KubeplugError(f"{path} is a loop of symbolic links")
-        resolved = PurePosixPath("/") if target.startswith("/") else resolved
-        pending[:0] = target.split("/")
-    return resolved, links > 0
-
-
 def _walk(directory: Path) -> Iterator[Path]:
-    """Relative paths. Links are not followed, so nothing outside the directory is exposed."""
+    """Yields the relative paths of the nodes. Links are not followed, so nothing outside the directory is exposed."""
     for name in sorted(set(os.listdir(directory)) - _NOT_DEVICES):
         try:
             mode = os.lstat(directory / name).st_mode

@@ -1,169 +1,183 @@
-"""The claims' records, a file each, so that damage to one loses no other.
-
-Two instances share the directory during an update, so every read looks for changes on the disk.
-"""
+"""Keeps the claims' records on disk, a file each, so that damage to one loses no other."""
 
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
 import msgspec
 
+from kubeplug.errors import KubeplugError
 from kubeplug.model.dra_names import dns_label
-from kubeplug.plugin.dra.claims.checkpoint_format import FORMAT, Outcome, Record
-from kubeplug.system.files import write_atomically
+from kubeplug.plugin.dra.claims.checkpoint_format import FORMAT, ClaimRecord, PrepareResult
+from kubeplug.system.files import sync_directory, write_atomically
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import ChangedFiles
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", Record, Outcome)
-
-_RECORD_SUFFIX = ".json"
-_OUTCOME_SUFFIX = ".outcome"
+_RECORD = ".json"
+_RESULT = ".outcome"
 
 
-def _plain(value: object) -> object:
-    """Drivers may use subclasses, such as `Version` and their own enums."""
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise NotImplementedError(f"cannot store {value!r}")
-
-
-def _encode(content: Record | Outcome) -> bytes:
-    return msgspec.json.encode(content, enc_hook=_plain)
+class _Header(msgspec.Struct):
+    version: int
 
 
 class Checkpoint:
+    """A copy in memory of the checkpoint's directory. Two instances share that during an update.
+
+    Only `read` looks at the disk. Writes go to both.
+    """
+
     def __init__(self, directory: Path, boot_id_file: Path) -> None:
         self.directory = directory
         self._boot_id_file = boot_id_file
+        self._boot_id = ""
         self._changes = ChangedFiles(directory)
         self._in_step = False
-        self._decoded: dict[str, tuple[bytes, Any]] = {}
-        self._records: dict[str, Record] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._contents: dict[str, bytes] = {}
+        """By file name, to spare decoding what has not changed."""
+        self._records: dict[str, ClaimRecord] = {}
+        self._results: dict[str, PrepareResult] = {}
+        self._newer: dict[str, int] = {}
+        """The formats of the files that a later release wrote, by file name."""
 
-    def boot_id(self) -> str:
-        try:
-            return self._boot_id_file.read_text().strip()
-        except FileNotFoundError:
-            return ""
+    def read(self) -> None:
+        """Catches up with the files that have changed. Raises `OSError`."""
+        names, in_step, self._in_step = self._changes.take(), self._in_step, False  # A read may yet fail.
+        if names is None or not in_step:
+            names = set(self._contents)
+            with suppress(FileNotFoundError):
+                names.update(os.listdir(self.directory))
+        for name in sorted(names):
+            if name.endswith((_RECORD, _RESULT)):
+                self._read_file(name)
+        with suppress(FileNotFoundError):
+            self._boot_id = self._boot_id_file.read_text().strip()
+        self._in_step = True
 
-    def records(self) -> list[Record]:
-        self._catch_up()
+    def records(self) -> list[ClaimRecord]:
         return list(self._records.values())
 
-    def outcomes(self, namespace: str) -> list[tuple[Record, Outcome]]:
-        """The namespace's claims whose hooks have given something in this boot."""
-        self._catch_up()
-        boot_id = self.boot_id()
+    def record(self, uid: str) -> ClaimRecord | None:
+        return self._records.get(dns_label(uid))
+
+    def result(self, uid: str) -> PrepareResult:
+        """Returns what the hooks have given. That is nothing after a reboot, which has undone their work."""
+        result = self._results.get(dns_label(uid))
+        if result and result.boot_id == self._boot_id:
+            return result
+        return PrepareResult(
+            FORMAT, self._boot_id, {}, extra_entries={name: {} for name in result.extra_entries} if result else {}
+        )
+
+    def extra_entries(self) -> set[str]:
+        """Returns the extra CDI entries that any claim may name."""
+        return {name for result in self._results.values() for name in result.extra_entries}
+
+    def is_prepared(self, uid: str) -> bool:
+        """Whether every request has been prepared in this boot."""
+        record, edits = self.record(uid), self.result(uid).edits
+        return record is not None and all(request.name in edits for request in record.requests)
+
+    def in_use(self, namespace: str) -> list[tuple[ClaimRecord, PrepareResult]]:
+        """Returns the namespace's claims whose hooks have given something in this boot."""
+        found = ((self._records.get(stem), result) for stem, result in self._results.items())
         return [
-            (record, outcome)
-            for stem, outcome in self._outcomes.items()
-            if outcome.boot_id == boot_id
-            and (record := self._records.get(stem))
-            and record.claim.namespace == namespace
+            (r, result)
+            for r, result in found
+            if r and r.claim.namespace == namespace and result.boot_id == self._boot_id
         ]
 
-    def record(self, uid: str) -> Record | None:
-        return self._read(dns_label(uid) + _RECORD_SUFFIX, Record)
+    def require_known_format(self, uid: str) -> None:
+        """Raises if a later release wrote the claim's files. What it stored there may be needed to release it."""
+        for name in (dns_label(uid) + _RECORD, dns_label(uid) + _RESULT) if self._newer else ():
+            if name in self._newer:
+                raise KubeplugError(self._newer_problem(name))
 
-    def outcome(self, uid: str) -> Outcome:
-        """Empty if it is from another boot, which has undone whatever the hooks did."""
-        boot_id = self.boot_id()
-        outcome = self._read(dns_label(uid) + _OUTCOME_SUFFIX, Outcome)
-        return outcome if outcome and outcome.boot_id == boot_id else Outcome(FORMAT, boot_id, {})
-
-    def prepared(self, uid: str) -> tuple[Record, Outcome] | None:
-        """None unless every request has been prepared."""
-        if record := self.record(uid):
-            outcome = self.outcome(uid)
-            if all(request.name in outcome.edits for request in record.requests):
-                return record, outcome
+    @property
+    def unknown_holdings(self) -> str | None:
+        """Why no device can be granted: a later release has stored a claim whose devices we cannot tell."""
+        for name in self._newer:
+            if name.endswith(_RECORD) and name.removesuffix(_RECORD) not in self._records:
+                return f"cannot tell which devices are free: {self._newer_problem(name)}"
         return None
 
-    async def save_record(self, record: Record, *, durable: bool) -> None:
-        path, content = self._path(record.claim.uid, _RECORD_SUFFIX), _encode(record)
-        msgspec.json.decode(content, type=Record)  # What could not be read back could not be released.
+    async def save_record(self, record: ClaimRecord, *, durable: bool) -> None:
+        stem, content = dns_label(record.claim.uid), msgspec.json.encode(record)
+        path = self.directory / (stem + _RECORD)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         if durable:
             await in_daemon_thread(lambda: write_atomically(path, content), "kubeplug-checkpoint")
         else:
             write_atomically(path, content, durable=False)
+        self._contents[path.name], self._records[stem] = content, record
 
-    def save_outcome(self, uid: str, outcome: Outcome) -> None:
-        write_atomically(self._path(uid, _OUTCOME_SUFFIX), _encode(outcome), durable=False)
+    def save_result(self, uid: str, result: PrepareResult) -> None:
+        stem, content = dns_label(uid), msgspec.json.encode(result)
+        write_atomically(self.directory / (stem + _RESULT), content, durable=False)
+        self._contents[stem + _RESULT], self._results[stem] = content, result
 
-    def remove_outcome(self, uid: str) -> None:
-        self._path(uid, _OUTCOME_SUFFIX).unlink(missing_ok=True)
+    def remove_result(self, uid: str) -> None:
+        if (name := dns_label(uid) + _RESULT) in self._contents:
+            (self.directory / name).unlink(missing_ok=True)
+            self._forget(name)
 
     async def remove_record(self, uid: str) -> None:
-        """Durably: the kubelet will not ask again, so a record that came back would hold its devices for ever."""
+        """Removes it durably. The kubelet will not ask again, so one that came back would hold its devices for ever."""
         with suppress(FileNotFoundError):
-            self._path(uid, _RECORD_SUFFIX).unlink()
-            await in_daemon_thread(self._sync_directory, "kubeplug-checkpoint")
+            (self.directory / (name := dns_label(uid) + _RECORD)).unlink()
+            self._forget(name)
+            await in_daemon_thread(lambda: sync_directory(self.directory), "kubeplug-checkpoint")
 
     def close(self) -> None:
         self._changes.close()
 
-    def _sync_directory(self) -> None:
-        descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+    def _read_file(self, name: str) -> None:
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-    def _path(self, uid: str, suffix: str) -> Path:
-        return self.directory / (dns_label(uid) + suffix)
-
-    def _catch_up(self) -> None:
-        names, in_step, self._in_step = self._changes.take(), self._in_step, False  # A read may yet fail.
-        if names is None or not in_step:
-            names, self._records, self._outcomes = set(self._decoded), {}, {}
-            with suppress(FileNotFoundError):
-                names.update(os.listdir(self.directory))
-        for stem, suffix in map(os.path.splitext, sorted(names)):
-            if suffix == _RECORD_SUFFIX:
-                self._records.pop(stem, None)
-                # No unprepare would ever remove a copy that somebody has made under another name.
-                if (record := self._read(stem + suffix, Record)) and stem == dns_label(record.claim.uid):
-                    self._records[stem] = record
-            elif suffix == _OUTCOME_SUFFIX:
-                self._outcomes.pop(stem, None)
-                if outcome := self._read(stem + suffix, Outcome):
-                    self._outcomes[stem] = outcome
-        self._in_step = True
-
-    def _read(self, name: str, kind: type[T]) -> T | None:
-        path = f"{self.directory}/{name}"
-        known = self._decoded.pop(name, None)
-        try:
-            with open(path, "rb") as file:
-                content = file.read()
-            found: T = known[1] if known and known[0] == content else _decode(content, kind)
+            content = (self.directory / name).read_bytes()
+            if content != self._contents.get(name):
+                self._forget(name)
+                self._decode(name, content)
+                self._contents[name] = content
         except FileNotFoundError:
-            return None
-        except (ValueError, IsADirectoryError, RecursionError) as error:
-            self._set_aside(path, error, kind)
-            return None
-        self._decoded[name] = content, found
-        return found
+            self._forget(name)
+        except (ValueError, msgspec.DecodeError, IsADirectoryError, RecursionError) as error:
+            self._forget(name)
+            self._set_aside(self.directory / name, error)
 
-    def _set_aside(self, path: str, error: Exception, kind: type[T]) -> None:
+    def _decode(self, name: str, content: bytes) -> None:
+        stem, suffix = os.path.splitext(name)
+        if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT:
+            self._newer[name] = version
+            log.error("%s. Until then its claim keeps its devices", self._newer_problem(name))
+        with suppress(msgspec.ValidationError) if version > FORMAT else nullcontext():
+            if suffix == _RESULT:
+                self._results[stem] = msgspec.json.decode(content, type=PrepareResult)
+            # No unprepare would ever remove a copy that somebody has made under another name.
+            elif stem == dns_label((record := msgspec.json.decode(content, type=ClaimRecord)).claim.uid):
+                self._records[stem] = record
+
+    def _forget(self, name: str) -> None:
+        stem, suffix = os.path.splitext(name)
+        (self._records if suffix == _RECORD else self._results).pop(stem, None)
+        self._contents.pop(name, None)
+        self._newer.pop(name, None)
+
+    def _newer_problem(self, name: str) -> str:
+        return (
+            f"a newer kubeplug wrote {self.directory / name}, in format {self._newer[name]}; run that release again, "
+            "or end the claim's pods, reset its devices by hand and delete the file"
+        )
+
+    def _set_aside(self, path: Path, error: Exception) -> None:
         with suppress(FileNotFoundError):
-            if kind is Outcome:  # It is not synced, so a power cut can leave it empty.
-                os.unlink(path)
+            if path.suffix == _RESULT:  # It is not synced, so a power cut can leave it empty.
+                path.unlink()
                 log.warning("%s is unreadable (%s), so its claim will be prepared afresh if asked for", path, error)
                 return
-            os.replace(path, f"{path}.damaged")
+            path.replace(f"{path}.damaged")
             log.error(
                 "the checkpoint %s is unreadable (%s) and is set aside as %s.damaged. Its pod keeps its devices, but "
                 "the driver's release will not run for them; reset them by hand if they need it",
@@ -171,16 +185,3 @@ class Checkpoint:
                 error,
                 path,
             )
-
-
-class _Header(msgspec.Struct):
-    version: int
-
-
-def _decode(content: bytes, kind: type[T]) -> T:
-    try:
-        if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT:
-            raise ValueError(f"a newer kubeplug wrote it, in format {version}")
-        return msgspec.json.decode(content, type=kind)
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from error

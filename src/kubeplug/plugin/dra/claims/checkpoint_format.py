@@ -1,86 +1,198 @@
-"""What is kept on disk about a claim. Later releases must read these, so fields are only ever added."""
+"""What the checkpoint stores about a claim.
 
-from collections.abc import Iterator
+The types are its own, so that a change of the driver API is no change of the format. Other releases, older ones too,
+read these files, so fields are only ever added, and with a default.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from kubeplug.model.device import CounterSet, Device, Version
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim
-from kubeplug.plugin.dra.pool import Entry
+from kubeplug.plugin.dra.pool import PoolDevice
+
+T = TypeVar("T")
 
 FORMAT = 1
 WHOLE_CLAIM = "*"
 """Stands where a request's name would, and cannot be one."""
 
+_MOST_STORED_REPLICA_IDS = 16
 
-class Result(Struct, frozen=True, omit_defaults=True):
-    """One device of an allocation."""
+
+def recast(value: object, kind: type[T]) -> T:
+    """Converts between a type of the driver API and its stored counterpart, by the fields' names."""
+    return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain), kind)
+
+
+def _plain(value: object) -> object:
+    """Drivers may use subclasses, such as `Version` and their own enums."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise NotImplementedError(f"cannot store {value!r}")
+
+
+class _Node(Struct):
+    host_path: str
+    container_path: str
+    permissions: str
+    uid: int | None
+    gid: int | None
+    file_mode: int | None
+
+
+class _Mount(Struct):
+    host_path: str
+    container_path: str
+    read_only: bool
+
+
+class StoredEdits(Struct, omit_defaults=True):
+    nodes: list[_Node] = []
+    mounts: list[_Mount] = []
+    env: dict[str, str] = {}
+    cdi_devices: list[str] = []
+    groups: list[int] = []
+
+
+class _Capacity(Struct, omit_defaults=True):
+    value: int | str
+    default: int | str | None = None
+    valid_values: list[int | str] = []
+    minimum: int | str | None = None
+    maximum: int | str | None = None
+    step: int | str | None = None
+
+
+class _Taint(Struct):
+    key: str
+    value: str = ""
+    effect: Literal["NoSchedule", "NoExecute", "None"] = "NoSchedule"
+
+
+class _Device(Struct, omit_defaults=True):
+    id: str
+    resource: str
+    edits: StoredEdits = msgspec.field(default_factory=StoredEdits)
+    health: Literal["Healthy", "Unhealthy", "Unknown"] = "Healthy"
+    message: str = ""
+    numa_nodes: list[int] = []
+    replicas: int | list[str] = 1
+    attributes: dict[str, str | int | bool] = {}
+    capacity: dict[str, int | str | _Capacity] = {}
+    shareable: bool = False
+    counters: dict[str, dict[str, int | str]] = {}
+    taints: list[_Taint] = []
+    health_timeout: float | None = None
+
+
+class StoredDevice(Struct, omit_defaults=True, dict=True):
+    """A device as it was when it was granted."""
+
+    device: _Device
+    replica_id: str
+    versions: list[str] = []
+    """The attributes that are a `Version`, which JSON cannot tell from a string."""
+    replica_index: int | None = None
+    """Where a long list of replica IDs had this one. Of such a list, only the length is stored."""
+
+    @classmethod
+    def of(cls, entry: PoolDevice) -> "StoredDevice":
+        device, index = entry.device, None
+        if not isinstance(device.replicas, int) and device.replica_count > _MOST_STORED_REPLICA_IDS:
+            device, index = replace(device, replicas=device.replica_count), device.replica_ids.index(entry.replica_id)
+        versions = [name for name, value in device.attributes.items() if isinstance(value, Version)]
+        return cls(recast(device, _Device), entry.replica_id, versions, index)
+
+    @cached_property
+    def restored(self) -> Device:
+        device = recast(self.device, Device)
+        attributes = {name: Version(v) if name in self.versions else v for name, v in device.attributes.items()}
+        return replace(device, attributes=attributes)
+
+
+class StoredCounterSet(Struct):
+    name: str
+    counters: dict[str, int | str]
+
+
+class AllocatedDevice(Struct, frozen=True, omit_defaults=True):
+    """One result of an allocation."""
 
     name: str
     share_id: str | None = None
     consumed: dict[str, str] = {}
 
 
-class Request(Struct, frozen=True, omit_defaults=True):
+class AllocatedRequest(Struct, frozen=True, omit_defaults=True):
     """One request's part of an allocation."""
 
     name: str
     """Without its subrequest, as pods name it."""
-    results: list[Result]
+    results: list[AllocatedDevice]
     admin_access: bool = False
     parameters: Any = None
     parameters_source: str = "claim"
 
 
-class Held(Struct, omit_defaults=True):
-    """A device as it was when it was granted."""
-
-    device: Device
-    replica_id: str
-    versions: list[str] = []
-    """The attributes that are a `Version`, which JSON cannot tell from a string."""
-
-    @classmethod
-    def of(cls, entry: Entry) -> "Held":
-        versions = [name for name, value in entry.device.attributes.items() if isinstance(value, Version)]
-        return cls(entry.device, entry.replica_id, versions)
-
-    def __post_init__(self) -> None:
-        attributes = self.device.attributes
-        if plain := [name for name in self.versions if type(attributes.get(name)) is str]:
-            self.device = replace(self.device, attributes={**attributes, **{n: Version(attributes[n]) for n in plain}})
-
-
-class Record(Struct, frozen=True):
+class ClaimRecord(Struct, frozen=True):
     """Says that the claim holds its devices. It is on disk before any hook runs, and until all have been undone."""
 
     version: int
     claim: Claim
-    requests: list[Request]
-    devices: dict[str, Held]
-    counter_sets: list[CounterSet] = []
+    requests: list[AllocatedRequest]
+    devices: dict[str, StoredDevice]
+    counter_sets: list[StoredCounterSet] = []
 
     def __post_init__(self) -> None:
         if any(result.name not in self.devices for request in self.requests for result in request.results):
             raise ValueError("a request names a device that is not stored")
 
-    def entries(self, *, admin_access: bool) -> Iterator[Entry]:
-        """With `admin_access`, also those that the claim only looks at."""
+    def entries(self, *, admin_access: bool) -> Iterator[PoolDevice]:
+        """Yields what the claim holds and, with `admin_access`, also what it only looks at."""
         for request in self.requests:
             for result in request.results if admin_access or not request.admin_access else ():
-                held = self.devices[result.name]
-                yield Entry(result.name, held.device, held.replica_id)
+                stored = self.devices[result.name]
+                yield PoolDevice(result.name, stored.restored, stored.replica_id)
+
+    def restored_counter_sets(self) -> list[CounterSet]:
+        return [CounterSet(stored.name, stored.counters) for stored in self.counter_sets]
+
+    def restored_device(self, name: str) -> Device:
+        """Returns a device for `release`, with the claim's own replica IDs where they were in its list."""
+        device = self.devices[name].restored
+        if self.devices[name].replica_index is None:
+            return device
+        own = {stored.replica_index: stored.replica_id for stored in self.devices.values() if stored.restored == device}
+        return replace(device, replicas=[own.get(index, id) for index, id in enumerate(device.replica_ids)])
 
 
-class Outcome(Struct, frozen=True):
-    """What `prepare` returned. Losing it only means that the hook runs again."""
+class PrepareResult(Struct, frozen=True, omit_defaults=True, dict=True):
+    """What `prepare` returned in one boot. Losing it only means that the hook runs again."""
 
     version: int
     boot_id: str
-    edits: dict[str, Edits]
+    edits: dict[str, StoredEdits]
     """By request."""
     joined: dict[str, dict[str, str]] = {}
-    """By request or `WHOLE_CLAIM`: variables that also list what the same containers get from other requests."""
+    """By request or `WHOLE_CLAIM`: variables that also list what the same containers get from its other requests."""
+    tails: dict[str, list[str]] = {}
+    """By the same keys: the CDI entries that follow its own, and join the variables with other claims'."""
+    extra_entries: dict[str, dict[str, str]] = {}
+    """The variables of each such entry that is no device's. The kubelet may name one until the claim is released."""
+    has_conflict: bool = False
+    """Whether the requests cannot all be in one container."""
+
+    @cached_property
+    def restored(self) -> dict[str, Edits]:
+        return {request: recast(edits, Edits) for request, edits in self.edits.items()}

@@ -10,12 +10,12 @@ from kubeplug.config.document import document_from_data
 from kubeplug.config.keys import fold
 from kubeplug.driver import Driver
 from kubeplug.errors import ConfigError
-from kubeplug.plugin.dra.claims.checkpoint_format import Request
+from kubeplug.plugin.dra.claims.checkpoint_format import AllocatedRequest
 
 _TYPE_KEYS = ("apiVersion", "kind")
 
 
-def read_parameters(driver: Driver, request: Request) -> Any:
+def read_parameters(driver: Driver, request: AllocatedRequest) -> Any:
     """Returns the typed parameters, or the type's defaults if there are none. `ConfigError` names the field."""
     source = f"the {request.parameters_source}'s config for the request {request.name!r}"
     schema, parameters = driver.ClaimParameters, request.parameters

@@ -1,245 +1,360 @@
 """Prepares and unprepares claims. Each step is on disk before the next, so any process can carry on."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Cluster, Object
-from kubeplug.driver import Driver, has_hook
-from kubeplug.errors import KubeplugError
+from kubeplug.driver import Api, Driver, has_hook
+from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.edits import Edits
-from kubeplug.model.grant import Claim, Grant
-from kubeplug.model.validation import edits_problem
+from kubeplug.model.grant import Claim
 from kubeplug.plugin import counters
-from kubeplug.plugin.dra.claims import allocation as claims
-from kubeplug.plugin.dra.claims.cdi import PreparedDevice
+from kubeplug.plugin.context import PluginContext
+from kubeplug.plugin.dra.claims import allocation, merging
+from kubeplug.plugin.dra.claims.cdi import CdiDirectory, PreparedDevice
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
-from kubeplug.plugin.dra.claims.checkpoint_format import Record, Request
+from kubeplug.plugin.dra.claims.checkpoint_format import (
+    AllocatedRequest,
+    ClaimRecord,
+    PrepareResult,
+    StoredEdits,
+    recast,
+)
+from kubeplug.plugin.dra.claims.conflicts import StillHeld, refuse_double_booking
 from kubeplug.plugin.dra.claims.parameters import read_parameters
-from kubeplug.plugin.dra.claims.specs import Specs
-from kubeplug.plugin.dra.other_api import OtherApi
-from kubeplug.plugin.dra.pool import Catalog
-from kubeplug.plugin.dra.quirks import Repeats
-from kubeplug.plugin.dra.validation import uncarried_edit
-from kubeplug.plugin.inventory.hooks import call_hook
+from kubeplug.plugin.dra.pool import Catalog, PoolDevice, held_through_device_plugin
 from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.plugin.logs import DriverLog, claim_text
 from kubeplug.system.locks import keys_locked
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
 
-# The kubelet repeats a failed prepare only after a minute, so a short outage is worth waiting out.
-API_PATIENCE = 15.0
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_LockKey = tuple[str, str]
 
 _ADMIN_EDITS = Edits(env={"DRA_ADMIN_ACCESS": "true"})
 _COUNTERS_KEY = "counters", ""
 
 
 @dataclass(frozen=True)
-class Ready:
-    """A claim whose hooks have succeeded."""
-
-    pods: Sequence[Object]
+class PreparedClaim:
+    claim: Claim
+    body: Object
+    """The ResourceClaim. It is empty while the API server is away."""
+    devices: list[PreparedDevice]
     seen_before: bool
+
+    @property
+    def pods(self) -> list[Object]:
+        return allocation.consumers(self.body)
+
+
+class _AllocatedAnew(Exception):
+    """The checkpoint has another allocation of this claim, whose end we have missed."""
+
+
+def _lock_keys(claim: Claim, entries: Iterable[PoolDevice] = ()) -> list[_LockKey]:
+    """Returns what a call for the claim must have to itself."""
+    return [("claim", claim.uid), *dict.fromkeys((entry.device.resource, entry.device.id) for entry in entries)]
 
 
 class Preparer:
     def __init__(
-        self,
-        *,
-        inventory: Inventory,
-        catalog: Callable[[], Catalog],
-        cluster: Cluster,
-        node: str,
-        checkpoint: Checkpoint,
-        specs: Specs,
-        other_api: OtherApi,
-        repeats: Repeats,
-        lock_file: Path,
+        self, inventory: Inventory, catalog: Callable[[], Catalog], context: PluginContext, cluster: Cluster, node: str
     ) -> None:
+        name, paths = inventory.driver.name, context.paths
+        self.checkpoint = Checkpoint(paths.plugin_data(name) / "claims", paths.boot_id_file)
+        self.cdi = CdiDirectory(paths.cdi_directory, name, inventory.driver.host_root)
         self._inventory = inventory
-        self._calls = inventory.calls
         self._catalog = catalog
+        self._context = context
         self._cluster = cluster
         self._node = node
-        self._checkpoint = checkpoint
-        self._specs = specs
-        self._other_api = other_api
-        self._repeats = repeats
-        self._lock_file = lock_file
+        self._lock_file = paths.plugin_data(name) / "devices.lock"
+        self._log = DriverLog(log, name)
+        self._unrestored: set[str] = set()
 
     @property
     def _driver(self) -> Driver:
         return self._inventory.driver  # A reload replaces it.
 
-    async def prepare(self, claim: Claim) -> Ready | None:
-        """Runs the hooks that have not yet succeeded in this boot. None if the claim has no device of ours."""
+    async def prepare(self, claim: Claim) -> PreparedClaim:
+        """Fetches the claim, checks it, records it, runs the hooks that it still needs, and writes its CDI spec."""
+        checkpoint, uid = self.checkpoint, claim.uid
+
         async with background() as spawn:
-            asking = spawn(self._other_api.refresh_for_prepare())
-            body = await self._fetch(claim)
+            asking = spawn(self._context.pod_resources.refresh_device_plugin_grants())
+            body, requests = await self._fetch(claim)
             await asking
-        if body is None:
-            return Ready((), seen_before=True)
-        requests = claims.read_allocation(body, claim, self._driver.name, self._node)
-        if (stored := self._checkpoint.record(claim.uid)) and stored.requests != requests:
-            await self.unprepare(claim)  # It was allocated anew, and we missed the end of the old allocation.
-        while requests and not self._checkpoint.prepared(claim.uid):
-            try:
-                record = self._record_for(claim, requests)
-                keys = claims.lock_keys(claim.uid, record)
-                await self._calls.run(("prepare", claim.uid), keys, partial(self._run_prepare, record))
-            except claims.StillHeld as refusal:
-                if not any([await self._release_if_forgotten(holder) for holder in refusal.holders]):
-                    raise
-        return Ready(claims.consumers(body), seen_before=stored is not None) if requests else None
+        catalog = self._catalog()
+        names = (result.name for request in requests if not request.admin_access for result in request.results)
+        wanted = [catalog.entries[name] for name in names if name in catalog.entries]
+        keys = _lock_keys(claim, wanted)
 
-    async def deliver(self, claim: Claim, ready: Ready | None) -> list[PreparedDevice]:
-        """Writes the CDI spec. It is a step of its own, after all of a pod's claims have been prepared."""
-        if ready is None:
-            return []
-        return await self._repeats.news(
-            claim, await self._specs.write(claim, ready.pods), seen_before=ready.seen_before
-        )
+        async def with_its_devices_locked() -> PreparedClaim:
+            # Devices that overlap in their counters have different locks, so they share one until they are recorded.
+            has_counters = any(entry.device.counters for entry in wanted)
+            async with keys_locked(self._lock_file, [_COUNTERS_KEY]) if has_counters else nullcontext():
+                checkpoint.read()
+                checkpoint.require_known_format(uid)
+                if (stored := checkpoint.record(uid)) and stored.requests != requests:
+                    raise _AllocatedAnew
+                if not requests:
+                    return PreparedClaim(claim, body, [], seen_before=False)
+                if stored and checkpoint.is_prepared(uid):
+                    return PreparedClaim(
+                        claim, body, self.cdi.write_spec(stored, checkpoint.result(uid)), seen_before=True
+                    )
 
-    async def unprepare(self, claim: Claim) -> None:
-        done = False
-        while not done:
-            keys = claims.lock_keys(claim.uid, record := self._checkpoint.record(claim.uid))
-            try:
-                done = await self._calls.run(("release", claim.uid), keys, partial(self._run_release, claim, keys))
-            except OSError:
-                if record or self._checkpoint.record(claim.uid):
-                    raise
-                done = True  # The disk that kept it from being prepared must not also keep its pod from ending.
+                record = allocation.make_record(claim, requests, catalog)
+                parameters = {r.name: read_parameters(self._driver, r) for r in requests if not r.admin_access}
+                self._require_free(record)
+                if has_hook(self._driver, "prepare") or has_hook(self._driver, "release"):
+                    self._inventory.require_set_up()
 
-    async def _release_if_forgotten(self, claim: Claim) -> bool:
-        """A kubelet that was reset, or lost its checkpoint, never unprepares what it had.
+                if stored is None:
+                    checkpoint.remove_result(uid)
+                if stored != record:
+                    # After a power cut, only a release needs the record: the kubelet prepares its pods again.
+                    await checkpoint.save_record(record, durable=has_hook(self._driver, "release"))
 
-        Only a claim with no outcome in this boot can be in no container, whatever the API server says.
-        """
-        if not (record := self._checkpoint.record(claim.uid)):
-            return True
-        if self._checkpoint.outcome(claim.uid).edits or self._calls.is_running(("claim", claim.uid)):
-            return False
-        try:
-            body = await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-            if claims.is_allocated_as(body, record, self._driver.name, self._node):
-                return False
-        except api.ApiError as error:
-            if not isinstance(error, api.NotFound):
-                return False
-        self._specs.warn(claim, "releasing it, as it is no longer allocated and the kubelet has not unprepared it")
-        keys = claims.lock_keys(claim.uid, record)
-        release = partial(self._run_release, claim, keys, only_unused=True)
-        return bool(await self._calls.run(("reclaim", claim.uid), keys, release))
+            result = checkpoint.result(uid)
+            for request in (request for request in requests if request.name not in result.edits):
+                grant = allocation.make_grant(
+                    record, request, parameters.get(request.name), lambda name: catalog.entries[name].device
+                )
+                edits = (
+                    grant.edits | _ADMIN_EDITS
+                    if request.admin_access
+                    else await self._inventory.prepare(grant, Api.DRA)
+                )
+                result = replace(result, edits=result.edits | {request.name: recast(edits, StoredEdits)})
+                checkpoint.save_result(uid, result)
+                counters.ALLOCATIONS.update({device.resource for device in grant.devices})
 
-    async def _fetch(self, claim: Claim) -> Object | None:
-        """None if the server is away and the checkpoint can answer."""
-        clock, backoff = asyncio.get_running_loop().time, Backoff(0.05, 1.0)
-        deadline = clock() + API_PATIENCE
+            return PreparedClaim(claim, body, self.cdi.write_spec(record, result), seen_before=stored is not None)
+
         while True:
             try:
-                return await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
+                if not checkpoint.record(uid) and any(map(self._inventory.calls.is_running, keys[1:])):
+                    # Refuse now, rather than after the holder's hook has ended.
+                    self._require_free(allocation.make_record(claim, requests, catalog))
+                return await self._exclusively(keys, with_its_devices_locked)
+            except _AllocatedAnew:
+                await self.unprepare(claim)
+            except StillHeld as refusal:
+                if not any([await self._release_if_forgotten(holder) for holder in refusal.holders]):
+                    raise
+
+    async def merge_in_containers(
+        self, prepared: PreparedClaim, batch: Mapping[Claim, PreparedClaim]
+    ) -> list[PreparedDevice]:
+        """Checks and joins the edits that meet the claim's in a container, once its whole `batch` is prepared."""
+        claim, checkpoint, pods = prepared.claim, self.checkpoint, prepared.pods
+        in_use = {
+            record.claim.name: (record, result)
+            for record, result in checkpoint.in_use(claim.namespace)
+            # What one of several pods has beside the claim must not fail it for the others.
+            if record.claim == claim or (len(pods) == 1 and record.claim.name != claim.name)
+        }
+        if claim.name not in in_use or (not pods and checkpoint.result(claim.uid).joined):
+            return prepared.devices
+        if not (names := merging.overlapping(claim.name, {name: result for name, (_, result) in in_use.items()})):
+            return prepared.devices
+
+        def pod_claim(record: ClaimRecord, result: PrepareResult) -> merging.PodClaim:
+            if (now := batch.get(record.claim)) and len(now.pods) == 1:
+                return merging.PodClaim(record, result, is_open=True, is_private=allocation.is_private(now.body))
+            return merging.PodClaim(record, result)
+
+        pod = await self._get_pod(claim, pods[0]["name"]) if pods else None
+        claims = {name: pod_claim(*in_use[name]) for name in names}
+        merge = merging.ContainerMerge(claims, merging.uses_by_container(pod) if pod else [])
+        result = merge.result_for(claim.name)
+        if unjoined := merge.unjoined(claim.name):
+            fix = "make this claim from a ResourceClaimTemplate"
+            self._warn(
+                claim, f"a container sees either its variables or those of the shared claim {unjoined[0]}; {fix}"
+            )
+        if result.has_conflict and not pod:
+            self._warn(claim, "the edits of its requests conflict, so a container that uses all of them will not start")
+        if result == claims[claim.name].result:
+            return prepared.devices
+
+        async def rewrite() -> list[PreparedDevice]:
+            checkpoint.read()
+            if not checkpoint.is_prepared(claim.uid):
+                raise KubeplugError("it was unprepared in the meantime")
+            checkpoint.save_result(claim.uid, result)
+            return self.cdi.write_spec(in_use[claim.name][0], result)
+
+        return await self._exclusively(_lock_keys(claim), rewrite)
+
+    async def unprepare(self, claim: Claim) -> None:
+        """Removes the claim's CDI spec, runs `release` for each request, and then removes its record."""
+        try:
+            while not await self._try_unprepare(claim):
+                pass
+        except OSError:
+            # The disk that kept it from being prepared must not also keep its pod from ending.
+            self.checkpoint.read()
+            if self.checkpoint.record(claim.uid):
+                raise
+
+    def restore_specs(self, *, only_missing: bool = False) -> None:
+        """Writes the prepared claims' specs. A container that restarts needs its own, and is not prepared again."""
+        checkpoint = self.checkpoint
+        warned, self._unrestored = self._unrestored, set()
+        for record in checkpoint.records():
+            uid, result = record.claim.uid, checkpoint.result(record.claim.uid)
+            try:
+                if checkpoint.is_prepared(uid) and not (only_missing and self.cdi.has(uid, result.extra_entries)):
+                    checkpoint.require_known_format(uid)
+                    self.cdi.write_spec(record, result)
+                    checkpoint.read()
+                    if not checkpoint.is_prepared(uid):  # Another instance has just unprepared it.
+                        self.cdi.remove(uid)
+            except (KubeplugError, OSError) as error:
+                self._unrestored.add(uid)
+                if uid not in warned:
+                    self._warn(record.claim, f"cannot restore its CDI spec: {describe(error)}")
+
+    async def _exclusively(self, keys: Sequence[_LockKey], work: Callable[[], Awaitable[T]]) -> T:
+        """Runs `work` with `keys` locked against this instance and any other. It runs on if the caller gives up."""
+
+        async def locked() -> T:
+            async with keys_locked(self._lock_file, keys):
+                return await work()
+
+        result: T = await self._inventory.calls.run(object(), keys, locked)
+        return result
+
+    async def _fetch(self, claim: Claim) -> tuple[Object, list[AllocatedRequest]]:
+        """Returns the claim and our part of its allocation. While the server is away, the checkpoint may answer."""
+        clock, backoff = asyncio.get_running_loop().time, Backoff(0.05, 1.0)
+        deadline = clock() + self._context.timers.api_outage
+        while True:
+            try:
+                body = await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
+                return body, allocation.read_allocation(body, claim, self._driver.name, self._node)
             except api.Unavailable:
-                if self._checkpoint.prepared(claim.uid):
-                    return None
+                self.checkpoint.read()
+                if (record := self.checkpoint.record(claim.uid)) and self.checkpoint.is_prepared(claim.uid):
+                    return {}, record.requests
                 if clock() > deadline:
                     raise
             await asyncio.sleep(backoff.next())
 
-    def _record_for(self, claim: Claim, requests: list[Request]) -> Record:
-        if self._calls.is_running(("claim", claim.uid)) and (stored := self._checkpoint.record(claim.uid)):
-            return stored  # A device can be off the bus while its hook is still flashing it.
-        record = claims.make_record(claim, requests, self._catalog())
-        if taken := self._other_api.among(record.entries(admin_access=False)):
+    def _require_free(self, record: ClaimRecord) -> None:
+        """Raises unless the record's devices are free under both APIs."""
+        if problem := self.checkpoint.unknown_holdings:
+            raise KubeplugError(problem)
+        held = self._context.pod_resources.held.value.replicas
+        if taken := held_through_device_plugin(record.entries(admin_access=False), held):
             raise KubeplugError(
                 f"a pod holds device {taken[0].name!r} through the device plugin API, as {taken[0].device.resource}; "
                 "delete this pod, so that its claim gets another device, or end that one"
             )
-        if any(map(self._calls.is_running, claims.lock_keys(claim.uid, record))):
-            self._refuse_double_booking(record)  # Rather than wait for the holder's hook to end, and refuse then.
-        return record
+        refuse_double_booking(record, self.checkpoint.records())
 
-    def _refuse_double_booking(self, record: Record) -> None:
-        claims.refuse_double_booking(record, self._checkpoint.records())
+    async def _get_pod(self, claim: Claim, name: str) -> Object | None:
+        try:
+            return await self._cluster.get(api.PODS, name, namespace=claim.namespace)
+        except api.Forbidden as error:
+            self._warn(claim, f"a container that names several requests may see only one's variables: {error}")
+        except api.NotFound:
+            pass
+        return None
 
-    def _require_set_up(self) -> None:
-        """A hook of a driver that is not set up could seem to succeed, and leave a device unwiped."""
-        if not self._inventory.is_set_up and any(has_hook(self._driver, hook) for hook in ("prepare", "release")):
-            raise KubeplugError(self._inventory.snapshot.value.failure or "the driver is not set up yet")
+    async def _release_if_forgotten(self, claim: Claim) -> bool:
+        """Releases a claim that a kubelet has forgotten, by a reset or a lost checkpoint. Says whether it is gone.
 
-    async def _run_prepare(self, record: Record) -> None:
-        uid = record.claim.uid
-        parameters = {r.name: read_parameters(self._driver, r) for r in record.requests if not r.admin_access}
-        async with keys_locked(self._lock_file, claims.lock_keys(uid, record)):
-            if self._checkpoint.prepared(uid):
-                return
-            self._require_set_up()
-            async with AsyncExitStack() as stack:
-                if record.counter_sets:  # Overlapping devices have different locks.
-                    await stack.enter_async_context(keys_locked(self._lock_file, [_COUNTERS_KEY]))
-                self._refuse_double_booking(record)
-                if (stored := self._checkpoint.record(uid)) is None:
-                    self._checkpoint.remove_outcome(uid)
-                if stored != record:
-                    # After a power cut, only a release needs the record: the kubelet prepares its pods again.
-                    await self._checkpoint.save_record(record, durable=has_hook(self._driver, "release"))
-            outcome = self._checkpoint.outcome(uid)
-            for request in record.requests:
-                if request.name not in outcome.edits:
-                    grant = claims.make_grant(record, request, parameters.get(request.name))
-                    edits = await self._edits(request, grant)
-                    outcome = replace(outcome, edits=outcome.edits | {request.name: edits})
-                    self._checkpoint.save_outcome(uid, outcome)
-                    counters.ALLOCATIONS.update({device.resource for device in grant.devices})
-
-    async def _edits(self, request: Request, grant: Grant) -> Edits:
-        if request.admin_access:
-            return grant.edits | _ADMIN_EDITS
-        if not has_hook(self._driver, "prepare"):
-            return grant.edits
-        self._require_set_up()
-        edits: Edits = await call_hook(self._driver.prepare, grant, name="prepare")
-        if problem := edits_problem(edits) or uncarried_edit(edits):
-            raise KubeplugError(f"prepare returned something unusable: {problem}")
-        return edits
-
-    async def _run_release(self, claim: Claim, keys: Sequence[tuple[str, str]], *, only_unused: bool = False) -> bool:
-        """False if a prepare has come between the choice of `keys` and now."""
-        uid = claim.uid
-        async with keys_locked(self._lock_file, keys):
-            record = self._checkpoint.record(uid)
-            if not set(claims.lock_keys(uid, record)) <= set(keys):
+        Only a claim with no result in this boot can be in no container, whatever the API server says.
+        """
+        self.checkpoint.read()
+        if not (record := self.checkpoint.record(claim.uid)):
+            return True
+        if self.checkpoint.result(claim.uid).edits or self._inventory.calls.is_running(("claim", claim.uid)):
+            return False
+        try:
+            body = await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
+            if allocation.is_allocated_as(body, record, self._driver.name, self._node):
                 return False
-            if only_unused and self._checkpoint.outcome(uid).edits:
+        except api.ApiError as error:
+            if not isinstance(error, api.NotFound):
                 return False
-            self._checkpoint.remove_outcome(uid)  # First, so that a half-released claim is never replayed.
-            self._specs.remove(claim)
-            if record and has_hook(self._driver, "release"):
+        self._warn(claim, "releasing it, as it is no longer allocated and the kubelet has not unprepared it")
+        return await self._try_unprepare(claim, only_unused=True)
+
+    async def _try_unprepare(self, claim: Claim, *, only_unused: bool = False) -> bool:
+        """Returns False, with nothing done, if the record turns out to have devices that were not locked."""
+        checkpoint, uid = self.checkpoint, claim.uid
+
+        def needed_keys() -> list[_LockKey]:
+            return _lock_keys(claim, record.entries(admin_access=False) if (record := checkpoint.record(uid)) else ())
+
+        keys = needed_keys()
+
+        async def with_its_devices_locked() -> bool:
+            checkpoint.read()
+            checkpoint.require_known_format(uid)
+            if not set(needed_keys()) <= set(keys) or (only_unused and checkpoint.result(uid).edits):
+                return False
+            extra_entries = checkpoint.result(uid).extra_entries.keys()
+            checkpoint.remove_result(uid)  # First, so that a half-released claim is never replayed.
+            self._remove_from_specs(claim, extra_entries - checkpoint.extra_entries())
+            if (record := checkpoint.record(uid)) and has_hook(self._driver, "release"):
                 await self._release(record)
-            await self._checkpoint.remove_record(uid)
-        return True
+            await checkpoint.remove_record(uid)
+            return True
 
-    async def _release(self, record: Record) -> None:
+        return await self._exclusively(keys, with_its_devices_locked)
+
+    async def _release(self, record: ClaimRecord) -> None:
+        """Calls `release` for each request, last first. Raises with all of the failures."""
         failures = []
-        for request in reversed(record.requests):
-            if not request.admin_access:
-                self._require_set_up()
-                try:
-                    parameters = read_parameters(self._driver, request)
-                except KubeplugError as error:  # A newer driver must still let the pod end.
-                    self._specs.warn(record.claim, f"releasing it without its parameters: {error}")
-                    parameters = None
-                try:
-                    await call_hook(
-                        self._driver.release, claims.make_grant(record, request, parameters), name="release"
-                    )
-                except KubeplugError as error:
-                    failures.append(error)
+        for request in (request for request in reversed(record.requests) if not request.admin_access):
+            try:
+                parameters = read_parameters(self._driver, request)
+            except KubeplugError as error:  # A newer driver must still let the pod end.
+                self._warn(record.claim, f"releasing it without its parameters: {error}")
+                parameters = None
+            try:
+                grant = allocation.make_grant(record, request, parameters, record.restored_device)
+                await self._inventory.call_hook("release", grant)
+            except KubeplugError as error:
+                failures.append(f"request {request.name!r}: {error}" if len(record.requests) > 1 else str(error))
         if failures:
-            raise failures[0]
+            raise KubeplugError("; ".join(failures))
+
+    def _remove_from_specs(self, claim: Claim, extra_entries: Set[str]) -> None:
+        """Removes the claim's spec, and its devices from others' variables. A failure must not keep its pod."""
+        try:
+            self.cdi.remove(claim.uid, extra_entries)
+        except OSError as error:
+            self._warn(claim, f"cannot remove its CDI spec: {describe(error)}")
+        in_use = self.checkpoint.in_use(claim.namespace)
+        joiners = [(record, result) for record, result in in_use if result.joined]
+        granted = merging.listed_items(result for _, result in in_use) if joiners else set()
+        for record, result in joiners:
+            try:
+                if (narrowed := merging.still_granted(result, granted)) != result:
+                    self.checkpoint.require_known_format(record.claim.uid)
+                    self.checkpoint.save_result(record.claim.uid, narrowed)
+                    self.cdi.write_spec(record, narrowed)
+            except (KubeplugError, OSError) as error:
+                self._warn(
+                    claim, f"cannot take its devices out of {claim_text(record.claim)}'s variables: {describe(error)}"
+                )
+
+    def _warn(self, claim: Claim, text: str) -> None:
+        self._log.of_claim(logging.WARNING, claim, text)

@@ -11,7 +11,7 @@ _TaintId = tuple[str, str, str, str]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSlice:
     """What we keep of a slice on the server."""
 
     uid: str
@@ -23,7 +23,7 @@ class Stored:
     owners: Sequence[Object]
 
     @classmethod
-    def of(cls, body: Object) -> "Stored":
+    def of(cls, body: Object) -> "StoredSlice":
         spec, metadata = body["spec"], body["metadata"]
         times = {
             taint_id(device, taint): taint["timeAdded"]
@@ -59,13 +59,13 @@ def taint_id(device: Object, taint: Object) -> _TaintId:
 
 
 def slice_name(index: int, driver: str, node: str) -> str:
-    """The scheduler tries slices in the order of their names. A fixed name makes a repeated create harmless."""
+    """Names a slice. The scheduler tries them in this order, and a fixed name makes a repeated create harmless."""
     digest = hashlib.sha256(f"{driver}/{node}".encode()).hexdigest()[:8]
     return f"{index:05x}-{driver}-{node[:160].rstrip('.-')}-{digest}"
 
 
-def plan(wanted: Mapping[str, bytes], stored: Mapping[str, Stored]) -> Plan:
-    """`wanted` gives each slice's fingerprint.
+def plan(wanted: Mapping[str, bytes], stored: Mapping[str, StoredSlice]) -> Plan:
+    """Plans the writes that lead to `wanted`, which gives each slice's fingerprint.
 
     A change to one slice keeps the generation. Any other starts a new one, which the scheduler ignores until
     it is complete, so it never sees a device twice or a partition without its counters.

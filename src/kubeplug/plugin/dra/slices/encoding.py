@@ -17,7 +17,7 @@ from kubeplug.model.dra_names import (
     resource_attribute,
 )
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
-from kubeplug.plugin.dra.pool import Entry
+from kubeplug.plugin.dra.pool import PoolDevice
 from kubeplug.plugin.dra.validation import MOST_ATTRIBUTES
 
 _NUMA_ATTRIBUTE = "numaNode"
@@ -26,8 +26,8 @@ _NUMA_ATTRIBUTE = "numaNode"
 _canonical = lru_cache(maxsize=1024, typed=True)(canonical_quantity)
 
 
-def describe_device(entry: Entry, driver: str, *, taints: bool, sharing: bool) -> Object:
-    """The keywords say whether the API server keeps those fields."""
+def describe_device(entry: PoolDevice, driver: str, *, taints: bool, sharing: bool) -> Object:
+    """Returns a slice's entry for the device. The keywords say whether the API server keeps those fields."""
     device = entry.device
     attributes = {RESOURCE_ATTRIBUTE: resource_attribute(device.resource), **device.attributes}
     if device.replica_count > 1:
@@ -55,7 +55,7 @@ def describe_counter_set(counter_set: CounterSet) -> Object:
 
 
 def fingerprint(spec: Object) -> bytes:
-    """Equal for what was sent and what was stored, unless the server dropped or changed something."""
+    """Digests a slice's content, so that what was sent and what was stored agree unless the server changed it."""
     content = [_comparable(spec.get(key) or [], False) for key in ("devices", "sharedCounters")]
     return hashlib.sha256(msgspec.json.encode(content, order="deterministic")).digest()
 

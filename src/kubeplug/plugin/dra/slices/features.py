@@ -1,11 +1,30 @@
 """Learns which optional fields the API server keeps, before a slice that depends on them is published."""
 
+from dataclasses import dataclass
+
 from kubeplug.cluster.api import RESOURCE_SLICES, Cluster, Invalid, Object
-from kubeplug.plugin.dra.slices.layout import Support
+from kubeplug.model.device import Health
+from kubeplug.plugin.dra.pool import Pool
 
 
-async def probe(cluster: Cluster, driver: str, node: str) -> Support:
-    """A server drops the fields of a gate that is off without a word, so this asks it to store them, as a dry run."""
+@dataclass(frozen=True)
+class ServerFeatures:
+    """Which fields the API server keeps."""
+
+    taints: bool = True
+    sharing: bool = True
+    counters: bool = True
+    counters_apart: bool = True
+    """From 1.35, counter sets need slices of their own. Before, they must be in their devices' slice."""
+
+
+def needs_optional_fields(pool: Pool) -> bool:
+    devices = (entry.device for entry in pool.catalog.entries.values())
+    return any(d.taints or d.counters or d.shareable or d.health is not Health.HEALTHY for d in devices)
+
+
+async def probe(cluster: Cluster, driver: str, node: str) -> ServerFeatures:
+    """Asks the server to store the fields, as a dry run, since it drops those of a gate that is off without a word."""
     counters = {"probe": {"value": "1"}}
     device = {
         "name": "probe",
@@ -25,4 +44,4 @@ async def probe(cluster: Cluster, driver: str, node: str) -> Support:
         stored, apart = await kept(), True
     except Invalid:
         stored, apart = await kept(sharedCounters=[{"name": "probe", "counters": counters}]), False
-    return Support("taints" in stored, "allowMultipleAllocations" in stored, "consumesCounters" in stored, apart)
+    return ServerFeatures("taints" in stored, "allowMultipleAllocations" in stored, "consumesCounters" in stored, apart)

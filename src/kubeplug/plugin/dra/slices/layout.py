@@ -1,13 +1,14 @@
 """Decides which devices are published, and in which slice. No I/O."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kubeplug.cluster.api import Object
 from kubeplug.model.device import CounterSet, Health
-from kubeplug.plugin.dra.pool import Catalog, Entry, left_out
+from kubeplug.plugin.dra.pool import Pool, PoolDevice, left_out
 from kubeplug.plugin.dra.slices.encoding import describe_counter_set, describe_device
+from kubeplug.plugin.dra.slices.features import ServerFeatures
 from kubeplug.plugin.dra.validation import MOST_COUNTERS
 
 T = TypeVar("T")
@@ -18,56 +19,31 @@ _COUNTER_SETS_A_SLICE = 8
 _CONSUMED_COUNTERS_A_SLICE = 1024  # Up to 1.34.
 
 
-@dataclass(frozen=True)
-class Support:
-    """Which fields the API server keeps."""
-
-    taints: bool = True
-    sharing: bool = True
-    counters: bool = True
-    counters_apart: bool = True
-    """From 1.35, counter sets need slices of their own. Before, they must be in their devices' slice."""
-
-
-@dataclass(frozen=True)
-class Pool:
-    catalog: Catalog
-    held: Set[str] = frozenset()
-    """The names of the entries that prepared claims hold."""
-    withheld: Set[str] = frozenset()
-    """Those that pods hold through the device plugin API."""
-
-    @property
-    def needs_optional_fields(self) -> bool:
-        devices = (entry.device for entry in self.catalog.entries.values())
-        return any(d.taints or d.counters or d.shareable or d.health is not Health.HEALTHY for d in devices)
-
-
 @dataclass
 class Slice:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[PoolDevice] = field(default_factory=list)
     counter_sets: Sequence[CounterSet] = ()
 
-    def content(self, driver: str, support: Support) -> Object:
-        devices = [describe_device(e, driver, taints=support.taints, sharing=support.sharing) for e in self.entries]
+    def content(self, driver: str, features: ServerFeatures) -> Object:
+        devices = [describe_device(e, driver, taints=features.taints, sharing=features.sharing) for e in self.entries]
         content = {"devices": devices, "sharedCounters": [describe_counter_set(found) for found in self.counter_sets]}
         return {key: value for key, value in content.items() if value}
 
 
-def lay_out(pool: Pool, support: Support, refused: Mapping[str, str]) -> tuple[list[Slice], list[str]]:
-    """At least one slice, and what the operator should know. `refused` gives the server's reasons, by name."""
+def lay_out(pool: Pool, features: ServerFeatures, refused: Mapping[str, str]) -> tuple[list[Slice], list[str]]:
+    """Returns at least one slice, and what the operator should know. `refused` gives the server's reasons, by name."""
     entries, notes = list(pool.catalog.entries.values()), []
     plain = [entry for entry in entries if not entry.device.counters]
-    if not support.sharing and any(entry.device.shareable for entry in entries):
+    if not features.sharing and any(entry.device.shareable for entry in entries):
         notes.append("shareable devices serve one claim each: the API server's gate DRAConsumableCapacity is off")
-    if not support.counters:
+    if not features.counters:
         if len(plain) < len(entries):
             notes.append(
                 "devices that consume counters are left out, since overlapping ones could be given to different "
                 "pods: turn on the feature gate DRAPartitionableDevices"
             )
         slices = _of_devices(plain)
-    elif support.counters_apart:
+    elif features.counters_apart:
         used = {name for entry in entries for name in entry.device.counters}
         sets = [found for name, found in pool.catalog.counter_sets.items() if name in used]
         slices = _of_devices(entries) + [Slice([], chunk) for chunk in chunks(sets, _COUNTER_SETS_A_SLICE)]
@@ -76,23 +52,23 @@ def lay_out(pool: Pool, support: Support, refused: Mapping[str, str]) -> tuple[l
     # Devices are taken out only now, so that the others stay in their slices.
     for found in slices:
         notes += [left_out(entry.device, refused[entry.name]) for entry in found.entries if entry.name in refused]
-        found.entries = [e for e in found.entries if e.name not in refused and _is_offered(e, pool, support)]
-    if not support.taints and any(map(_must_be_avoided, entries)):
+        found.entries = [e for e in found.entries if e.name not in refused and _is_offered(e, pool, features)]
+    if not features.taints and any(map(_must_be_avoided, entries)):
         notes.append("sick and tainted devices are withdrawn: the API server's gate DRADeviceTaints is off")
     return slices or [Slice()], notes
 
 
-def _is_offered(entry: Entry, pool: Pool, support: Support) -> bool:
+def _is_offered(entry: PoolDevice, pool: Pool, features: ServerFeatures) -> bool:
     if entry.device.counters and entry.name in pool.held:  # Withdrawing it would free its counters.
         return True
-    return entry.name not in pool.withheld and (support.taints or not _must_be_avoided(entry))
+    return entry.name not in pool.withheld and (features.taints or not _must_be_avoided(entry))
 
 
-def _must_be_avoided(entry: Entry) -> bool:
+def _must_be_avoided(entry: PoolDevice) -> bool:
     return entry.device.health is not Health.HEALTHY or any(taint.effect != "None" for taint in entry.device.taints)
 
 
-def _of_devices(entries: list[Entry]) -> list[Slice]:
+def _of_devices(entries: list[PoolDevice]) -> list[Slice]:
     return [Slice(chunk) for chunk in chunks(entries, _DEVICES_A_SLICE)]
 
 
@@ -100,13 +76,15 @@ def chunks(items: Sequence[T], size: int) -> list[list[T]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def _with_their_counters(entries: list[Entry], sets: Mapping[str, CounterSet], notes: list[str]) -> Iterator[Slice]:
+def _with_their_counters(
+    entries: list[PoolDevice], sets: Mapping[str, CounterSet], notes: list[str]
+) -> Iterator[Slice]:
     """A slice for each group of counter sets that devices tie together."""
     groups = {name: frozenset([name]) for name in sets}
     for entry in entries:
         joined = frozenset[str]().union(*(groups[name] for name in entry.device.counters))
         groups |= dict.fromkeys(joined, joined)
-    members: dict[frozenset[str], list[Entry]] = {}
+    members: dict[frozenset[str], list[PoolDevice]] = {}
     for entry in entries:
         if entry.device.counters:
             members.setdefault(groups[next(iter(entry.device.counters))], []).append(entry)

@@ -1,158 +1,94 @@
-"""Decides when a driver's ResourceSlices are looked at and written, and asks nothing while they are right."""
+"""Decides when a driver's ResourceSlices are listed and written. While they are right, it only watches."""
 
 import asyncio
 import logging
+import math
 import random
 from contextlib import aclosing, suppress
 from typing import NoReturn
 
 from kubeplug.cluster import api
-from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster
+from kubeplug.cluster.api import RESOURCE_SLICES, Cluster
 from kubeplug.errors import KubeplugError, describe
-from kubeplug.plugin.dra.slices.layout import Pool
+from kubeplug.plugin.dra.pool import Pool
 from kubeplug.plugin.dra.slices.writer import SliceWriter
 from kubeplug.plugin.logs import DriverLog
-from kubeplug.system.latest import Latest
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import Backoff, TokenBucket
-from kubeplug.system.tasks import first_of
+from kubeplug.system.tasks import first_of, forever
 
 log = logging.getLogger(__name__)
 
 WRITE_BURST = 20
-WRITE_INTERVAL = 1.0
-REPAIR_BURST = 5
-REPAIR_INTERVAL = 10.0
-SPREAD = 10.0, 30.0
-"""Every node loses an API server at the same moment. Those with nothing to write come back over this many seconds."""
-
+_FOREIGN_EDIT_TOKENS = 9  # With the repair's own token, a rival is answered a tenth as often as a device's changes.
 _SETTLED_AFTER = 1.0
-_WIPE_IS_OVER_AFTER = 0.1
+_STARTING = "publishing the ResourceSlices"
 
 
 class Publisher:
-    """Lists, writes what differs, and watches. Any change that is not our own starts that again."""
-
     def __init__(
-        self, cluster: Cluster, driver: str, node: str, pool: Latest[Pool], registrations: Latest[int]
+        self, cluster: Cluster, driver: str, node: str, pool: Latest[Pool], registrations: Signal, timers: Timers
     ) -> None:
-        """A kubelet that registers us may just have wiped the slices."""
-        self.problem: Latest[str | None] = Latest("publishing the ResourceSlices")
+        """`registrations` tells of a kubelet that has found us, and so may just have wiped the slices."""
+        self.problem: str | None = _STARTING
         self._cluster = cluster
         self._fields = api.slices_of(node, driver)
         self._pool = pool
         self._registrations = registrations
+        self._timers = timers
         self._log = DriverLog(log, driver)
-        self._writer = SliceWriter(cluster, driver, node)
+        self._limiter = TokenBucket(WRITE_BURST, timers.slice_write)
+        self._backoff = Backoff(0.02, 10.0)
+        self._writer = SliceWriter(cluster, driver, node, self._limiter)
         self._writing = asyncio.Lock()
         self._published: Pool | None = None
-        """What the slices say, unless there is reason to doubt that."""
-        self._watch_failed = False
-        self._after_error = Backoff(0.1, 10.0)
-        self._after_change = Backoff(0.02, 1.0)
-        self._spread = Backoff(*SPREAD)
-        self._updates = TokenBucket(WRITE_BURST, WRITE_INTERVAL)
-        self._repairs = TokenBucket(REPAIR_BURST, REPAIR_INTERVAL)
-        self._edited = False
-        """Somebody else has written a slice, and may do so again. The kubelet only deletes."""
+        """What the slices say. None while there is reason to doubt that."""
         self._warned_of_rival = False
 
     async def run(self) -> NoReturn:
+        """Lists, writes what differs, and watches. An error, or a change that is not ours, starts that again."""
+        version = None
         while True:
             try:
-                await self._list_and_follow()
-                delay = max(self._after_change.next(), self._pause_for_rival())
-            except (api.Conflict, api.NotFound, api.Expired) as error:
-                self._log.debug(f"{error}; listing again")
-                delay = self._after_change.next()
-            except api.Unavailable as error:
-                self._report(str(error))
-                self._writer.doubt_missing_gates()  # It may be being upgraded.
-                if await self._waited_in_the_crowd():
-                    continue
-                delay = self._after_error.next()
-            except KubeplugError as error:
-                self._report(str(error))
-                delay = self._after_error.next()
+                if version is None or self._published is None:
+                    version = await self._writer.list()
+                    await self._write()
+                if self.problem == _STARTING:
+                    self.problem = None
+                version = await first_of(self._watch(version), self._follow_pool(), self._settle())
+                longest_delay = _SETTLED_AFTER
             except Exception as error:  # A proxy or a webhook can answer anything, and pods still need us.
-                self._log.debug("publishing failed", exc_info=error)
-                self._report(f"cannot publish the ResourceSlices: {describe(error)}")
-                delay = self._after_error.next()
-            await asyncio.sleep(delay)
+                version, longest_delay = None, math.inf
+                self._report(error)
+                if not isinstance(error, api.Unavailable):
+                    self._published = None
+            await self._wait_to_reconnect()
+            await asyncio.sleep(max(min(self._backoff.next(), longest_delay), self._limiter.delay()))
 
-    async def _waited_in_the_crowd(self) -> bool:
-        """False as soon as there may be something to write."""
-        if self._published is None:
-            return False
-        if await first_of(self._pool.changed_from(self._published), self._registered_within_spread()):
-            self._published = None
-        return self._published is not None
-
-    async def _registered_within_spread(self) -> bool:
-        seconds = random.uniform(0, self._spread.next())
-        return await self._registrations.changed_from(self._registrations.value, seconds)
-
-    def _pause_for_rival(self) -> float:
-        pause = self._repairs.delay() if self._edited else 0.0
-        if pause and not self._warned_of_rival:
-            self._warned_of_rival = True
-            fix = "look for another instance with this node's name, or a controller"
-            self._log.warning(f"something else keeps changing our ResourceSlices; {fix}")
-        return pause
-
-    async def _list_and_follow(self) -> None:
-        version = await self._writer.list()
-        synced = await self._sync()
-        self._edited = False
-        if not self._watch_failed:
-            self._report(None)
-        await first_of(self._until_foreign_change(version), self._follow_pool(synced), self._settle())
+    async def _write(self) -> None:
         self._published = None
-
-    async def _sync(self) -> Pool:
-        self._published, done = None, False
-        while not done:
-            rounds = self._writer.rounds
-            done = await self._writer.try_sync(pool := self._pool.value)
-            if self._writer.rounds > rounds:
-                (self._repairs if self._edited else self._updates).take()
+        while not await self._writer.try_sync(pool := self._pool.value):
+            pass
         self._published = pool
-        return pool
 
-    async def _settle(self) -> None:
-        await asyncio.sleep(_SETTLED_AFTER)
-        self._watch_failed = False
-        self._report(None)
-        for backoff in self._after_error, self._after_change, self._spread:
-            backoff.reset()
-        await asyncio.Event().wait()
-
-    async def _follow_pool(self, synced: Pool) -> NoReturn:
+    async def _follow_pool(self) -> NoReturn:
         while True:
-            await self._pool.changed_from(synced)
-            await asyncio.sleep(self._updates.delay())
+            await self._pool.until(lambda pool: self._published and pool is not self._published)
+            await asyncio.sleep(self._limiter.delay())
             async with self._writing:
-                synced = await self._sync()
+                if self._published:
+                    await self._write()
 
-    async def _until_foreign_change(self, version: str) -> None:
-        pause, clock = Backoff(0.05, 10.0), asyncio.get_running_loop().time
-        while True:
-            started = clock()
-            try:
-                if (reached := await self._watch(version)) is None:
-                    return
-            except ApiError as error:
-                self._watch_failed = not isinstance(error, api.Expired)
-                raise
-            version = reached
-            if clock() - started > _SETTLED_AFTER:  # A server that shuts down ends all its watches at once.
-                pause.reset()
-                await self._registered_within_spread()
-                self._spread.reset()
-            else:
-                await asyncio.sleep(pause.next())
+    async def _settle(self) -> NoReturn:
+        """Forgets past trouble once a watch has lasted, so that a problem which comes back is not logged again."""
+        await asyncio.sleep(_SETTLED_AFTER)
+        self.problem = None
+        self._backoff.reset()
+        await forever()
 
-    async def _watch(self, version: str) -> str | None:
-        """The version that it ended at, or None if somebody else has changed a slice.
+    async def _watch(self, version: str) -> str:
+        """Watches until the server ends that, or somebody else changes a slice. Returns the version reached.
 
         A wipe deletes the slices one by one, and would take what we wrote meanwhile, so this waits for its end.
         """
@@ -163,16 +99,44 @@ class Publisher:
                 async for change in changes:
                     version = change.object["metadata"]["resourceVersion"]
                     async with self._writing:  # A write's event can overtake its reply.
-                        if self._writer.is_own(change):
+                        if not self._writer.is_news(change):
                             continue
-                    self._published, self._edited = None, change.type != "DELETED"
-                    deleted.add(change.object["metadata"]["name"])
-                    if self._edited or deleted >= self._writer.stored.keys():
+                    self._published = None
+                    if change.type != "DELETED":
+                        self._slow_down_for_rival()
                         break
-                    quiet.reschedule(asyncio.get_running_loop().time() + _WIPE_IS_OVER_AFTER)
-        return None if deleted else version
+                    deleted.add(change.object["metadata"]["name"])
+                    if deleted >= self._writer.stored.keys():
+                        break
+                    quiet.reschedule(asyncio.get_running_loop().time() + self._timers.slice_wipe)
+        return version
 
-    def _report(self, problem: str | None) -> None:
-        if problem and problem != self.problem.value:
+    def _slow_down_for_rival(self) -> None:
+        """Makes repairs rarer after an edit by somebody else, who may do it again. The kubelet only deletes."""
+        self._limiter.take(_FOREIGN_EDIT_TOKENS)
+        if self._limiter.delay() and not self._warned_of_rival:
+            self._warned_of_rival = True
+            fix = "look for another instance with this node's name, or a controller"
+            self._log.warning(f"something else keeps changing our ResourceSlices; {fix}")
+
+    async def _wait_to_reconnect(self) -> None:
+        """With nothing to write, waits a random time, since every node loses an API server at the same moment."""
+        if self._published:
+            seconds = random.uniform(0, self._timers.reconnect_spread * min(3, 1 + self._backoff.attempts))
+            registered = self._registrations.changed_from(self._registrations.value, seconds)
+            if await first_of(self._pool.changed_from(self._published), registered):
+                self._published = None
+
+    def _report(self, error: Exception) -> None:
+        if isinstance(error, api.Conflict | api.NotFound | api.Expired):
+            self._log.debug(f"{error}; listing again")
+            return
+        if isinstance(error, api.Unavailable):
+            self._writer.doubt_missing_gates()  # It may be being upgraded.
+        problem = describe(error)
+        if not isinstance(error, KubeplugError):
+            self._log.debug("publishing failed", exc_info=error)
+            problem = f"cannot publish the ResourceSlices: {problem}"
+        if problem != self.problem:
             self._log.error(f"{problem}; still trying")
-        self.problem.set(problem)
+        self.problem = problem

@@ -11,13 +11,14 @@ from kubeplug.cluster import api
 from kubeplug.cluster.api import RESOURCE_SLICES, Change, Cluster, Object
 from kubeplug.model.device import Device
 from kubeplug.model.text import counted
-from kubeplug.plugin.dra.own_node import get_node
-from kubeplug.plugin.dra.slices.diff import Stored, plan, slice_name, taint_id
+from kubeplug.plugin.dra.pool import Pool
+from kubeplug.plugin.dra.slices.diff import StoredSlice, plan, slice_name, taint_id
 from kubeplug.plugin.dra.slices.encoding import fingerprint
-from kubeplug.plugin.dra.slices.features import probe
-from kubeplug.plugin.dra.slices.layout import Pool, Slice, Support, chunks, lay_out
+from kubeplug.plugin.dra.slices.features import ServerFeatures, needs_optional_fields, probe
+from kubeplug.plugin.dra.slices.layout import Slice, chunks, lay_out
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.logs import DriverLog
+from kubeplug.system.ratelimit import TokenBucket
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +29,17 @@ _DEVICE_FIELD = re.compile(r"spec\.devices\[(\d+)\]\.?(.*)")
 @dataclass(frozen=True)
 class _Wanted:
     slice: Slice
-    support: Support
+    features: ServerFeatures
     fingerprint: bytes
 
 
 class SliceWriter:
-    """After any failure it no longer knows what is stored, and `list` must come next."""
+    """Writes the slices, and remembers what the server has. After any failure, `list` must come next."""
 
-    def __init__(self, cluster: Cluster, driver: str, node: str) -> None:
-        self.stored: dict[str, Stored] = {}
-        self.rounds = 0
-        """How often it has had to write or delete."""
+    def __init__(self, cluster: Cluster, driver: str, node: str, limiter: TokenBucket) -> None:
+        """Each round of writes takes a token of `limiter`."""
+        self.stored: dict[str, StoredSlice] = {}
+        self._limiter = limiter
         self._cluster = cluster
         self._driver = driver
         self._node = node
@@ -46,7 +47,7 @@ class SliceWriter:
         self._wanted: dict[str, _Wanted] = {}
         self._own_changes: set[str] = set()
         """Versions that we wrote and UIDs that we deleted, until the watch has shown them."""
-        self._support: Support | None = None
+        self._features: ServerFeatures | None = None
         self._refused: dict[str, tuple[Device, str]] = {}
         self._notes: Sequence[str] = ()
 
@@ -55,28 +56,36 @@ class SliceWriter:
         listing = await self._cluster.list(RESOURCE_SLICES, fields=api.slices_of(self._node, self._driver))
         known, stored = {found.version: found for found in self.stored.values()}, {}
         for item in listing.items:
-            stored[item["metadata"]["name"]] = known.get(item["metadata"]["resourceVersion"]) or Stored.of(item)
+            stored[item["metadata"]["name"]] = known.get(item["metadata"]["resourceVersion"]) or StoredSlice.of(item)
             await asyncio.sleep(0)
         self.stored = stored
         self._own_changes.clear()
         return listing.version
 
-    def is_own(self, change: Change) -> bool:
-        mark = change.object["metadata"]["uid" if change.type == "DELETED" else "resourceVersion"]
-        own = change.type == "BOOKMARK" or mark in self._own_changes
-        self._own_changes.discard(mark)
-        return own
+    def is_news(self, change: Change) -> bool:
+        """Takes in a watch's event, and says whether somebody else has changed what the slices say."""
+        metadata = change.object["metadata"]
+        mark = metadata["uid" if change.type == "DELETED" else "resourceVersion"]
+        if change.type == "BOOKMARK" or mark in self._own_changes:
+            self._own_changes.discard(mark)
+            return False
+        if change.type == "MODIFIED" and (old := self.stored.get(metadata["name"])):
+            new = StoredSlice.of(change.object)
+            if (new.fingerprint, new.generation, new.count) == (old.fingerprint, old.generation, old.count):
+                self.stored[metadata["name"]] = new
+                return False
+        return True
 
     def doubt_missing_gates(self) -> None:
-        """A gate that goes off shows in what the server stores. One that comes on does not."""
-        if self._support != Support():
-            self._support = None
+        """Has the next write probe again. A gate that goes off shows in what is stored; one that comes on does not."""
+        if self._features != ServerFeatures():
+            self._features = None
 
     async def try_sync(self, pool: Pool) -> bool:
-        """False if the server has taught us something that changes the layout."""
-        if self._support is None and pool.needs_optional_fields:
-            self._support = await probe(self._cluster, self._driver, self._node)
-        await self._lay_out(pool, self._support or Support())
+        """Writes what differs. Returns False if the server has refused or dropped something, so the layout is new."""
+        if self._features is None and needs_optional_fields(pool):
+            self._features = await probe(self._cluster, self._driver, self._node)
+        await self._lay_out(pool, self._features or ServerFeatures())
         steps = plan({name: wanted.fingerprint for name, wanted in self._wanted.items()}, self.stored)
         is_new = all(steps.generation > stored.generation for stored in self.stored.values())
         owner = await self._owner() if is_new else None
@@ -93,7 +102,7 @@ class SliceWriter:
                 return False
         for name in steps.delete:
             await self._delete(name)
-        self.rounds += bool(steps.create or steps.update or steps.delete)
+        self._limiter.take(bool(steps.create or steps.update or steps.delete))
         if steps.create or steps.update:
             devices = counted(sum(len(wanted.slice.entries) for wanted in self._wanted.values()), "device")
             self._log.info(f"published {devices} in {counted(len(self._wanted), 'ResourceSlice')}")
@@ -101,44 +110,44 @@ class SliceWriter:
             self._log.debug("the slices are up to date")
         if not unaltered:
             self._log.warning("the API server dropped or changed fields of a slice; checking its gates again")
-            self._support = None
+            self._features = None
         return unaltered
 
-    async def _lay_out(self, pool: Pool, support: Support) -> None:
+    async def _lay_out(self, pool: Pool, features: ServerFeatures) -> None:
         entries = pool.catalog.entries
         self._refused = {
             name: refusal
             for name, refusal in self._refused.items()
             if name in entries and entries[name].device == refusal[0]
         }
-        slices, notes = lay_out(pool, support, {name: reason for name, (_, reason) in self._refused.items()})
+        slices, notes = lay_out(pool, features, {name: reason for name, (_, reason) in self._refused.items()})
         for note in fresh(self._notes, notes):
             self._log.warning(note)
         self._notes, wanted = notes, {}
         for index, found in enumerate(slices):
             known = self._wanted.get(name := slice_name(index, self._driver, self._node))
-            if known and (known.slice, known.support) == (found, support):
+            if known and (known.slice, known.features) == (found, features):
                 wanted[name] = replace(known, slice=found)  # So that the old catalog can be freed.
             else:
-                wanted[name] = _Wanted(found, support, fingerprint(found.content(self._driver, support)))
+                wanted[name] = _Wanted(found, features, fingerprint(found.content(self._driver, features)))
                 await asyncio.sleep(0)  # Thousands of devices must not delay GetInfo.
         self._wanted = wanted
 
     async def _owner(self) -> Object:
-        """Read again for each generation, since a Node that was deleted and came back has another UID."""
-        uid = (await get_node(self._cluster, self._node))["metadata"]["uid"]
+        """Refers to the Node. It is read for each generation, since one that is made again has another UID."""
+        uid = (await api.get_node(self._cluster, self._node))["metadata"]["uid"]
         return {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": uid, "controller": True}
 
     async def _write(self, name: str, generation: int, owner: Object | None) -> bool:
-        """False if the server did not store it as it is."""
+        """Creates or updates a slice, and says whether the server stored it as it is."""
         old, wanted = self.stored.get(name), self._wanted[name]
         try:
             write = self._cluster.update if old else self._cluster.create
-            stored = Stored.of(await write(RESOURCE_SLICES, self._body(name, generation, owner)))
+            stored = StoredSlice.of(await write(RESOURCE_SLICES, self._body(name, generation, owner)))
         except api.Invalid as error:
             if self._note_refusals(error, wanted.slice):
                 return False
-            self._support = None
+            self._features = None
             raise
         if not old or stored.version != old.version:
             self._own_changes.add(stored.version)
@@ -150,7 +159,7 @@ class SliceWriter:
         old, wanted = self.stored.get(name), self._wanted[name]
         pool = {"name": self._node, "generation": generation, "resourceSliceCount": len(self._wanted)}
         spec: Object = {"driver": self._driver, "nodeName": self._node, "pool": pool}
-        spec |= wanted.slice.content(self._driver, wanted.support)
+        spec |= wanted.slice.content(self._driver, wanted.features)
         metadata = {"name": name, "ownerReferences": [owner] if owner else old.owners if old else []}
         if old:
             metadata |= {"uid": old.uid, "resourceVersion": old.version}
@@ -161,7 +170,7 @@ class SliceWriter:
         return {"metadata": metadata, "spec": spec}
 
     def _note_refusals(self, error: api.Invalid, sent: Slice) -> bool:
-        """Releases differ in their rules, and one device that breaks a rule must not hide the others."""
+        """Notes the devices that the server names, if any, so that one which breaks a rule hides no others."""
         before = len(self._refused)
         for field, problem in error.causes:
             if (match := _DEVICE_FIELD.fullmatch(field)) and int(match[1]) < len(sent.entries):
