@@ -4,6 +4,7 @@ import pytest
 
 from kubeplug.plugin.inventory.hooks import DeviceCalls, HookError, guarded
 from kubeplug.system.tasks import stop
+from tests.support.clock import pass_time
 from tests.support.drivers import Scripted
 
 
@@ -88,3 +89,13 @@ async def test_all_who_join_a_call_get_its_error():
             with pytest.raises(HookError, match="boom"):
                 await caller
     assert work.started == ["x"]
+
+
+@pytest.mark.parametrize(("seconds", "started"), [(590, ["first"]), (610, ["first", "retry"])])
+async def test_a_success_that_nobody_saw_is_kept_for_ten_minutes(seconds, started):
+    work = Work()
+    async with DeviceCalls.running() as calls:
+        await abandon(calls, work)
+        await pass_time(seconds)
+        await calls.run("key", ["a"], work("retry"))
+    assert work.started == started

@@ -340,3 +340,16 @@ async def test_rescans_keep_their_interval_for_hours():
     async with run_inventory(polled := Polled()), run_inventory(watching := Scripted(card("a"))):
         await pass_time(2 * HOUR + 5)
     assert (polled.discoveries, watching.discoveries) == (pytest.approx(721, abs=3), 121)
+
+
+async def test_leaving_gives_a_hung_clean_up_five_seconds(caplog):
+    class Hung(Scripted):
+        async def __aexit__(self, *_):
+            await asyncio.sleep(HOUR)
+
+    leaving = asyncio.create_task(first_snapshot(Hung(card("a"))))
+    await pass_time(4)
+    assert not leaving.done()
+    await pass_time(2)
+    assert leaving.done()
+    assert "clean-up did not end in time" in caplog.text

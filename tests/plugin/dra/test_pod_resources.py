@@ -10,6 +10,7 @@ from kubeplug.wire.proto import podresources_pb2
 from kubeplug.wire.server import serve, unary
 from tests.plugin.dra.cards import cards
 from tests.plugin.dra.rig import NODE, Hooked
+from tests.support.clock import pass_time
 from tests.support.drivers import RESOURCE, card
 from tests.support.kubelet import Kubelet
 from tests.support.waiting import eventually
@@ -70,3 +71,23 @@ async def test_a_replica_held_through_the_device_plugin_is_withheld_and_refused(
             await eventually(lambda: peer.state.ready)
             await rig.idle()
             assert list(rig.published()) == ["x", "y"]
+
+
+@pytest.mark.parametrize(("held", "interval"), [([], 10), (["a"], 1)])
+async def test_the_kubelet_is_asked_every_second_only_while_a_device_is_withheld(rig, held, interval):
+    async def list_pods(request):
+        questions.append(request)
+        reply = podresources_pb2.ListResponse()
+        reply.pods.add().containers.add().devices.add(resource_name=RESOURCE, device_ids=held)
+        return reply
+
+    questions = []
+    rig.paths.pod_resources_socket.parent.mkdir()
+    async with (
+        serve(rig.paths.pod_resources_socket, [unary(LIST_POD_RESOURCES, list_pods)]),
+        rig.run(Hooked(*cards("a"))),
+    ):
+        await pass_time(5)
+        questions.clear()
+        await pass_time(200)
+    assert len(questions) == pytest.approx(200 / interval, rel=0.1)
