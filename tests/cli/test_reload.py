@@ -98,6 +98,25 @@ async def test_a_bad_file_keeps_the_old_config_and_shows(kubelet, tmp_path, text
         assert "Traceback" not in process.log
 
 
+async def test_an_option_that_breaks_set_up_leaves_the_working_instance_serving(kubelet, tmp_path):
+    (tmp_path / "port.py").write_text(
+        "from dataclasses import make_dataclass\nfrom kubeplug import *\nclass Port(Driver):\n"
+        "    name, Options = 'port.test', make_dataclass('Options', [('speed', int)])\n"
+        "    def __enter__(self): self.divisor = 9600 // self.options.speed\n"
+        "    def discover(self): yield Device(id='a', resource='port.test/port')\n"
+        "    def prepare(self, grant): return Edits(env={'DIVISOR': str(self.divisor)})\n"
+    )
+    file = tmp_path / "config.yaml"
+    file.write_text(text := f"drivers: [{{use: '{tmp_path}/port.py:Port', options: {{speed: 4800}}}}]")
+    with Monitored(kubelet.root, "--config", file) as process:
+        plugin = await lists(kubelet, "port.test/port", 1)
+        file.write_text(text.replace("speed: 4800", "speed: 0"))
+        await eventually(lambda: "ZeroDivisionError" in process.log.partition("the old one stays in use")[2])
+        assert (await plugin.allocate("a")).envs == {"DIVISOR": "2"}
+        assert process.metrics()["kubeplug_config_reloads_total", "refused"] == 1
+        assert (process.get("/readyz")[0], len(plugin.lists)) == (200, 1)
+
+
 async def test_sighup_is_answered_even_with_no_file(kubelet):
     with Monitored(kubelet.root, "--driver", "simulated") as process:
         gpu = await lists(kubelet, GPU, 8)

@@ -138,6 +138,9 @@ def test_each_container_sees_the_devices_of_all_its_requests_and_no_others(clust
         assert seen == {"app": ["c0", "c1", "c2"], "one": ["c0"], "mixed": ["c1", "c2", "c3"]}
         assert set(health(cluster, "pod")) == {"Healthy"}
 
+        run_pod(cluster, "later", "other")
+        assert environment(cluster, "later")["CARDS"] == "c3"
+
 
 def test_parameters_subrequests_and_admin_access(cluster):
     with claims.serving(cluster, *simulated(count=2)):

@@ -14,7 +14,7 @@ from kubeplug import Api, Device, Driver
 from kubeplug.node import ContainerSpec, Node, PodError, PodSpec, Role
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
-from kubeplug.system.lifetime import hold
+from kubeplug.system.tasks import hold
 
 GPU = "example.com/gpu"
 IDS = ["a", "b", "c", "d"]

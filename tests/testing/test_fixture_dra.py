@@ -2,9 +2,11 @@
 
 import pytest
 
+from kubeplug import Edits
 from kubeplug.drivers.simulated import Simulated
 from kubeplug.node.releases import RELEASES
 from kubeplug.testing import PodError, Request, SyncNode, Timers
+from tests.support.drivers import Scripted, card
 
 GPU = "example.com/gpu"
 QUICK = Timers(admission_delay=0)
@@ -91,3 +93,21 @@ def test_each_pod_of_a_template_gets_its_own_claim_and_each_container_its_reques
     assert [each.device_ids for pod in (first, second) for each in pod.containers] == [[f"gpu-{n}"] for n in range(4)]
     assert first.container("a").edits.env["GPU_DEVICE_0_SHARING_STRATEGY"] == "TimeSlicing"
     assert first.container("b").edits.env["GPU_DEVICE_1_SHARING_STRATEGY"] == "SpacePartitioning"
+
+
+@pytest.mark.parametrize("kind", ["ResourceClaim", "ResourceClaimTemplate"])
+@pytest.mark.parametrize("order", [("shared", "own"), ("own", "shared")])
+def test_a_second_pod_of_a_shared_claim_does_not_see_the_first_pods_other_device(node, kind, order):
+    def pod(*names):
+        key = {"shared": "resourceClaimName", "own": f"r{kind[1:]}Name"}
+        claims = [{"name": name, key[name]: name} for name in names]
+        containers = [{"name": "app", "resources": {"claims": [{"name": name} for name in names]}}]
+        return {"kind": "Pod", "spec": {"resourceClaims": claims, "containers": containers}}
+
+    node.serve(Scripted(*(card(id, edits=Edits(env={"VISIBLE": id})) for id in ("g0", "g1"))), "dra")
+    spec = {"devices": {"requests": [{"name": "main", "exactly": {"deviceClassName": "card.example.com"}}]}}
+    shared = {"kind": "ResourceClaim", "metadata": {"name": "shared"}, "spec": spec}
+    own = {"kind": kind, "metadata": {"name": "own"}, "spec": spec if kind == "ResourceClaim" else {"spec": spec}}
+    first, second = node.admit([shared, own, pod(*order)]), node.admit([shared, pod("shared")])
+    assert sorted(first.edits.env["VISIBLE"].split(",")) == ["g0", "g1"]
+    assert [second.edits.env["VISIBLE"]] == second.device_ids

@@ -33,8 +33,8 @@ from kubeplug.node.pods import DEFAULT_NAMESPACE, Phase, Pod, PodError, PodSpec,
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Call, Event, Timeline
-from kubeplug.system.lifetime import Held, hold
 from kubeplug.system.locks import FileLock
+from kubeplug.system.tasks import OpenBlock, hold
 
 T = TypeVar("T")
 
@@ -93,8 +93,8 @@ class Node:
         self.kubelet_version = release.version
         self.kubelet_started_at = 0.0
         self.kubelet_running = False
-        self._kubelet: Held[Kubelet] | None = None
-        self._control: Held[ControlPlane] | None = None
+        self._kubelet: OpenBlock[Kubelet] | None = None
+        self._control: OpenBlock[ControlPlane] | None = None
         self._pods: dict[str, PodRecord] = {}
         self._pod_numbers = count(1)
         self._lock = FileLock(self.layout.lock)
@@ -445,7 +445,7 @@ class Node:
         )
 
 
-def _started(part: Held[T] | None) -> T:
+def _started(part: OpenBlock[T] | None) -> T:
     if part is None:
         raise KubeplugError("the node has not started; use it in an `async with` block")
     return part.value

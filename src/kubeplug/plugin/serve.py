@@ -19,8 +19,7 @@ from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.state import State
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.lifetime import Held, hold
-from kubeplug.system.tasks import Spawn, background, move_on_after
+from kubeplug.system.tasks import OpenBlock, Spawn, background, hold, move_on_after
 
 if TYPE_CHECKING:  # A process that serves only device plugins loads none of this.
     from kubeplug.cluster.api import Cluster
@@ -33,8 +32,8 @@ T = TypeVar("T")
 class _Served:
     driver: Driver
     api: Api
-    inventory: Held[Inventory]
-    dra: "Held[DraPlugin] | None" = None
+    inventory: OpenBlock[Inventory]
+    dra: "OpenBlock[DraPlugin] | None" = None
 
 
 class Serving:
@@ -148,7 +147,7 @@ async def _require_no_worse(new: Discovery, replaced: Sequence[_Served]) -> None
             raise KubeplugError(f"{new.driver.name}: {new.set_up_failure}")
 
 
-async def _hold_undoably(block: AbstractAsyncContextManager[T], spawn: Spawn, undo: AsyncExitStack) -> Held[T]:
+async def _hold_undoably(block: AbstractAsyncContextManager[T], spawn: Spawn, undo: AsyncExitStack) -> OpenBlock[T]:
     held = await hold(block, spawn)
     undo.push_async_callback(held.release)
     return held

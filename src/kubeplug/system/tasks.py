@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine
-from contextlib import asynccontextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ async def stop(*tasks: asyncio.Future[Any]) -> None:
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
-    """The outcome of whichever ends first; ties go to the earlier argument. The rest are stopped."""
+    """Returns the outcome of whichever ends first; ties go to the earlier argument. The rest are stopped."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -82,3 +82,45 @@ async def forever() -> NoReturn:
     """Waits until it is cancelled."""
     while True:
         await asyncio.Event().wait()
+
+
+class OpenBlock(Generic[T]):
+    """An `async with` block that one task may enter and another leave. It runs in a task of its own."""
+
+    def __init__(self, value: T, task: asyncio.Task[None], leave: asyncio.Event) -> None:
+        self.value = value
+        self.task = task
+        self._leave = leave
+
+    async def release(self) -> None:
+        """Leaves the block, and raises what failed inside it."""
+        self._leave.set()
+        await finish([self.task])
+        self.task.result()
+
+
+async def hold(block: AbstractAsyncContextManager[T], spawn: Spawn = asyncio.create_task) -> OpenBlock[T]:
+    """Enters a block. A failure to is raised here. A later one fails the task, and so reaches `spawn`'s group."""
+    entered: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    leave = asyncio.Event()
+
+    async def stay() -> None:
+        try:
+            async with block as value:
+                entered.set_result(value)
+                await leave.wait()
+        except Exception as error:
+            if entered.done():
+                raise
+            entered.set_exception(error)
+
+    task = spawn(stay())
+    task.add_done_callback(lambda _: entered.cancel())
+    try:
+        await asyncio.wait([entered])
+    except asyncio.CancelledError:
+        await stop(task, entered)
+        raise
+    if entered.cancelled() or entered.exception():
+        await finish([task])
+    return OpenBlock(entered.result(), task, leave)

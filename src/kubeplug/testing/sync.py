@@ -18,7 +18,7 @@ from kubeplug.node.readiness import is_driver_ready, listing_endpoint
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import Serving, serve_drivers
 from kubeplug.plugin.state import Phase
-from kubeplug.system.lifetime import Held, hold
+from kubeplug.system.tasks import OpenBlock, hold
 from kubeplug.testing.loop import LoopThread
 from kubeplug.testing.stub import Devices, StubPlugin
 
@@ -34,7 +34,7 @@ _LONGEST_ROOT = 35  # Leaves room for a plugin's socket name within Linux's 107 
 class ServedDriver:
     """Made by `SyncNode.serve`."""
 
-    def __init__(self, loop: LoopThread, held: Held[Serving]) -> None:
+    def __init__(self, loop: LoopThread, held: OpenBlock[Serving]) -> None:
         self._loop, self._held = loop, held
 
     def rescan(self) -> None:
