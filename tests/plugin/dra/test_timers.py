@@ -148,3 +148,29 @@ async def test_an_event_that_the_server_did_not_take_is_written_later(rig):
         rig.cluster.start()
         await pass_time(60)
         assert len(rig.cluster.objects(EVENTS)) == 1
+
+
+async def test_a_write_whose_event_overtakes_its_reply_is_known_as_ours(rig, monkeypatch):
+    async def replies_late(*arguments, **options):
+        reply = await update(*arguments, **options)
+        await asyncio.sleep(0.5)
+        return reply
+
+    update = rig.cluster.update
+    monkeypatch.setattr(rig.cluster, "update", replies_late)
+    async with rig.run(driver := Hooked(card("a"))):
+        await pass_time(5)
+        driver.set(card("b"))
+        await pass_time(60)
+        assert list(rig.published()) == ["b"]
+    assert [rig.cluster.requests[verb, RESOURCE_SLICES] for verb in ("list", "update")] == [1, 1]
+
+
+async def test_one_deleted_slice_of_several_is_back_within_a_second(rig):
+    async with rig.run(Hooked(*(card(f"d{number}") for number in range(200)))):
+        await pass_time(5)
+        first, *others = rig.slices()
+        assert others
+        await rig.cluster.delete(RESOURCE_SLICES, first["metadata"]["name"])
+        await pass_time(1)
+        assert sum(len(found["spec"]["devices"]) for found in rig.slices()) == 200
