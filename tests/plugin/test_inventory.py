@@ -353,3 +353,19 @@ async def test_leaving_gives_a_hung_clean_up_five_seconds(caplog):
     await pass_time(2)
     assert leaving.done()
     assert "clean-up did not end in time" in caplog.text
+
+
+async def test_a_blocking_set_up_that_ends_after_its_instance_was_dropped_is_cleaned_up():
+    class Late(Scripted):
+        discovery_grace = 0.01
+
+        def __enter__(self):
+            may_end.wait()
+
+        def __exit__(self, *_):
+            exits.append(self)
+
+    may_end, exits = threading.Event(), []
+    assert "has not answered" in (await first_snapshot(driver := Late())).failure
+    may_end.set()
+    assert await eventually(lambda: exits) == [driver]

@@ -72,21 +72,25 @@ class ConcurrencyLimiter:
 class SingleFlight(Generic[T]):
     """Runs one call at a time, and shares its result among all who asked before it began.
 
-    So no answer is older than its question. An exception reaches only one of the callers.
+    So no answer is older than its question. A failure is shared in the same way, or each would wait out a time-out.
     """
-
-    _result: T
 
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self._function = function
         self._lock = asyncio.Lock()
         self._begun = self._answered = 0
+        self._outcome: tuple[T] | Exception
 
     async def __call__(self) -> T:
         too_early = self._begun
         async with self._lock:
             if self._answered <= too_early:
                 self._begun += 1
-                self._result = await self._function()
+                try:
+                    self._outcome = (await self._function(),)
+                except Exception as error:
+                    self._outcome = error
                 self._answered = self._begun
-            return self._result
+            if isinstance(self._outcome, Exception):
+                raise self._outcome
+            return self._outcome[0]

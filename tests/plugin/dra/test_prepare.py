@@ -13,6 +13,7 @@ from kubeplug.wire.proto import dra_pb2
 from kubeplug.wire.rpc import RpcError
 from tests.plugin.dra.cards import cards, config
 from tests.plugin.dra.rig import DRIVER, NODE, Hooked
+from tests.support.clock import pass_time
 from tests.support.drivers import card
 from tests.support.waiting import eventually
 
@@ -235,3 +236,30 @@ async def test_a_child_that_prepare_forks_does_not_keep_the_claims_lock(rig):
             driver.child.kill()
             driver.child.join()
             driver.child.close()
+
+
+async def test_a_retry_gets_the_error_of_the_hook_that_it_finds_running(rig):
+    class FailsLate(Hooked):
+        async def prepare(self, grant):
+            self._record("prepare", grant)
+            await asyncio.sleep(60)
+            raise OSError("flash failed")
+
+    async with rig.run(driver := FailsLate(*cards("a"))) as peer:
+        claim = await rig.claim("c", "a")
+        for text in "still running", "flash failed":
+            call = asyncio.create_task(peer.prepare(claim, timeout=45))
+            await pass_time(41)
+            assert text in call.result().error
+    assert driver.calls == ["prepare a"]
+
+
+async def test_a_repeat_does_not_wait_for_the_hook_of_another_replica(rig):
+    async with rig.run(driver := Hooked(card("r", replicas=["x", "y"]))) as peer:
+        await peer.prepare(done := await rig.claim("done", "x"))
+        driver.gates["r"] = asyncio.Event()
+        slow = asyncio.create_task(peer.prepare(await rig.claim("slow", "y")))
+        await eventually(lambda: len(driver.calls) == 2)
+        assert (await peer.prepare(done)).devices
+        driver.gates["r"].set()
+        await slow

@@ -155,3 +155,14 @@ async def test_a_node_that_loses_the_server_waits_its_turn_until_it_has_somethin
         else:
             driver.set(card("a"), card("b"))
         await eventually(lambda: "a" in rig.published())
+
+
+async def test_callers_share_a_failure_too():
+    async def fail():
+        asked.append(None)
+        await asyncio.sleep(0)
+        raise TimeoutError
+
+    asked, shared = [], SingleFlight(fail)
+    outcomes = await asyncio.gather(*(shared() for _ in range(8)), return_exceptions=True)
+    assert (set(map(type, outcomes)), len(asked)) == ({TimeoutError}, 2)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import combinations, permutations, product
+from itertools import combinations, permutations
 
 import pytest
 
@@ -34,9 +34,9 @@ def request(name):
     return {"device": name, "request": name}
 
 
-def outcomes(rig, replies, *uses, keeps_repeats=False, variable="CARDS"):
+def outcomes(rig, replies, *uses, variable="CARDS"):
     """What a container may see in the variable, in any order of its claims, as the kubelet and a runtime make it."""
-    known = {f"{s['kind']}={d['name']}": d["containerEdits"] for s in rig.specs() for d in s["devices"]}
+    known = {f"{s['kind']}={d['name']}": (s, d["containerEdits"]) for s in rig.specs() for d in s["devices"]}
     seen = set()
     for order in permutations(use.partition("/")[::2] for use in uses):
         ids = [
@@ -46,9 +46,13 @@ def outcomes(rig, replies, *uses, keeps_repeats=False, variable="CARDS"):
             if wanted in ("", *device.request_names)
             for id in device.cdi_device_ids
         ]
-        ids = ids if keeps_repeats else dict.fromkeys(ids)
-        env = dict(setting.split("=") for id in ids for setting in known[id].get("env", ()))
-        seen.add("".join(sorted(env.get(variable, "").split(","))))
+        for applied in ids, dict.fromkeys(ids):  # Some runtimes drop a repeated ID, and some do not.
+            specs, env = [], {}
+            for spec, edits in map(known.__getitem__, applied):
+                first_use = {} if spec in specs else spec.get("containerEdits", {})
+                specs.append(spec)
+                env |= dict(setting.split("=") for setting in (*first_use.get("env", ()), *edits.get("env", ())))
+            seen.add("".join(sorted(env.get(variable, "").split(","))))
     return seen
 
 
@@ -79,19 +83,15 @@ async def test_a_pod_that_uses_only_whole_claims_gets_no_extra_entry(rig):
     assert outcomes(rig, replies, "x", "y") == {"abc"}
 
 
-@pytest.mark.parametrize("owned", list(product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("owned", [(False, False, False), (True, False, True)], ids=str)
 async def test_a_later_pod_never_sees_a_device_of_a_claim_that_it_lacks(rig, owned):
     await create_pod(rig, ["a", "b", "c"])
     async with rig.run(Hooked(*cards("a", "b", "c"))) as peer:
         claims = [await rig.claim(id, id, pod="p", owned=own) for id, own in zip("abc", owned, strict=True)]
         replies = await prepare(peer, *claims)
     assert outcomes(rig, replies, *"abc") == {"abc"}
-    if all(owned):
-        assert outcomes(rig, replies, *"abc", keeps_repeats=True) == {"abc"}
-    shareable = [id for id, own in zip("abc", owned, strict=True) if not own]
-    for uses in (uses for size in (1, 2) for uses in combinations(shareable, size)):
-        for keeps_repeats in False, True:
-            assert outcomes(rig, replies, *uses, keeps_repeats=keeps_repeats) <= set(uses)
+    for uses in (uses for size in (1, 2) for uses in combinations("abc", size)):
+        assert outcomes(rig, replies, *uses) <= set(uses)
 
 
 async def test_a_variable_that_only_a_partner_sets_stays_with_that_partner(rig):
@@ -113,15 +113,27 @@ async def test_a_variable_that_only_a_partner_sets_stays_with_that_partner(rig):
     ]
 
 
-@pytest.mark.parametrize("owned", [True, False])
-async def test_only_a_pods_own_claim_is_joined_with_one_that_is_already_in_use(rig, owned, caplog):
-    await create_pod(rig, ["shared", "own"])
+@pytest.mark.parametrize(("owned", "sidecar"), [(True, []), (True, ["own"]), (False, [])])
+async def test_a_claim_lists_one_that_is_already_in_use_only_if_it_never_comes_alone(rig, owned, sidecar, caplog):
+    await create_pod(rig, ["shared", "own"], sidecar)
     async with rig.run(Hooked(*cards("a", "b"))) as peer:
         replies = await prepare(peer, await rig.claim("shared", "a", pod="earlier"))
         replies |= await prepare(peer, await rig.claim("own", "b", pod="p", owned=owned))
     assert outcomes(rig, replies, "shared") == {"a"}
-    assert outcomes(rig, replies, "shared", "own") == ({"ab"} if owned else {"a", "b"})
-    assert ("make this claim from a ResourceClaimTemplate" in caplog.text) != owned
+    assert outcomes(rig, replies, "own") == {"ab" if owned and not sidecar else "b"}
+    assert ("cannot be joined with those of the shared claim" in caplog.text) != (owned and not sidecar)
+
+
+async def test_values_from_before_a_reboot_are_gone_even_if_their_specs_are_not(rig):
+    await create_pod(rig, ["shared", "own"])
+    async with rig.run(Hooked(*cards("a", "b"))) as peer:
+        shared, own = await rig.claim("shared", "a", pod="p"), await rig.claim("own", "b", pod="p")
+        replies = await prepare(peer, shared, own)
+        await peer.unprepare(own)
+    rig.paths.boot_id_file.write_text("another boot")
+    async with rig.run(Hooked(card("a", edits=Edits(env={"CARDS": "renumbered"})))) as peer:
+        await prepare(peer, shared)
+    assert outcomes(rig, replies, "shared") == {"renumbered"}
 
 
 @pytest.mark.parametrize("event", ["nothing", "the specs are deleted", "a reboot"])
@@ -201,8 +213,19 @@ async def test_they_are_fine_in_two_containers_and_a_later_pod_cannot_have_both_
         outcomes(rig, replies, "x")
 
 
-async def test_one_pods_conflict_does_not_fail_a_claim_for_its_other_pods(rig):
-    await create_pod(rig, ["shared", "own"])
+async def test_a_conflict_fails_the_pods_that_have_it_and_no_other_pod_of_their_claims(rig):
+    for name in "pq":
+        await create_pod(rig, ["x", "y"], name=name)
+    await create_pod(rig, ["x"], name="sound")
     async with rig.run(Hooked(*(card(id, edits=CONFLICTS["disagree on INFO"](id)) for id in "ab"))) as peer:
-        claims = await rig.claim("shared", "a", pods=["p", "q"]), await rig.claim("own", "b", pod="p")
-        assert ["disagree" in reply.error for reply in await peer.prepare_all(*claims)] == [False, True]
+        x, y = await rig.claim("x", "a", pods=["p", "q", "sound"]), await rig.claim("y", "b", pods=["p", "q"])
+        assert all("disagree" in reply.error for reply in await peer.prepare_all(x, y))
+        await prepare(peer, x)
+
+
+async def test_a_pod_that_uses_conflicting_requests_together_does_not_fail_one_that_keeps_them_apart(rig, caplog):
+    await create_pod(rig, ["x"], name="p")
+    await create_pod(rig, ["x/a"], name="sound")
+    async with rig.run(Hooked(*(card(id, edits=CONFLICTS["disagree on INFO"](id)) for id in "ab"))) as peer:
+        await prepare(peer, await rig.claim("x", request("a"), request("b"), pods=["p", "sound"]))
+    assert "in the pod p, devices of one container disagree" in caplog.text

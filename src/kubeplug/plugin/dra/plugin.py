@@ -106,8 +106,12 @@ class DraPlugin:
                 self._registration.remove_dead_sockets()
                 self._register(spawn)
                 events = report_events(self._cluster, self.name, self._node, self.pool, self._context.timers)
-                async with background(self._publisher.run(), events):
+                async with background(self._publish(), events):
                     await self._leadership.lost()
+
+    async def _publish(self) -> None:
+        await self._registration.registrations.until(bool)  # See "A pod that comes before its driver" in `quirks`.
+        await self._publisher.run()
 
     async def _stand_by(self, spawn: Spawn) -> None:
         self._standing_by = True

@@ -16,9 +16,11 @@ clears the driver's health, and so does dropping that instance. See `resend_heal
 Slices at start (all releases; `wipeResourceSlices` in plugin/dra_plugin_manager.go). A starting kubelet deletes the
 node's slices one by one. The publisher waits for the end of that, and then writes them again.
 
+A pod that comes before its driver (all releases; `prepareResources` in manager.go). Its prepare fails if the driver
+is not registered yet, and is repeated only after 60 to 90 s. So the first slices wait for the registration.
+
 The order of a container's claims (all releases; `GetResources` in manager.go). It is that of a Go map, so any claim
-may come last. Each therefore names, before its joined variables, the entries that would undo them; see
-`claims.merging`. A runtime that applies a repeated name again may end on fewer devices, but never on more.
+may come last. Each must therefore be able to set a joined variable; see `claims.merging`.
 """
 
 import asyncio

@@ -110,7 +110,7 @@ class DraService:
         limiter: ConcurrencyLimiter,
         timeout: float,
     ) -> tuple[dict[Claim, T], dict[str, str]]:
-        """Runs `step` for the claims side by side. Relimiter the results, and the errors by UID."""
+        """Runs `step` for the claims side by side. Returns the results, and the errors by UID."""
         results, errors = {}, {}
 
         async def attempt(claim: Claim) -> None:

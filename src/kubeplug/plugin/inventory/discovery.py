@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
@@ -44,6 +45,8 @@ class Discovery:
         self._publish = partial(publish, self)
         self._wanted = asyncio.Event()
         self._failing_since: float | None = None
+        self._arrivals = itertools.count()
+        """Of a blocking set-up's end and our own, whichever comes second must clean up."""
 
     def rescan(self) -> None:
         self._wanted.set()
@@ -59,7 +62,14 @@ class Discovery:
             await self._clean_up()
 
     async def _set_up(self) -> None:
-        await invoke(self._context_method("enter"))
+        def enter_on_thread() -> object:
+            entered = enter()
+            if not inspect.isawaitable(entered) and next(self._arrivals):  # We have been stopped meanwhile.
+                self._context_method("exit")(None, None, None)
+            return entered
+
+        enter = self._context_method("enter")
+        await invoke(enter if inspect.iscoroutinefunction(enter) else enter_on_thread)
         self.is_set_up, self.set_up_failure = True, None
         self.set_up_tried.set()
 
@@ -68,7 +78,7 @@ class Discovery:
         return blocking or getattr(self.driver, f"__a{step}__")
 
     async def _clean_up(self) -> None:
-        if self.is_set_up:
+        if next(self._arrivals) or self.is_set_up:
             cleaning = asyncio.create_task(
                 guarded(self.driver, "clean-up", invoke(self._context_method("exit"), None, None, None))
             )

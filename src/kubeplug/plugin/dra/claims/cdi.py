@@ -49,10 +49,9 @@ class CdiDirectory:
 
         An entry that was once named stays defined, because the kubelet keeps the IDs over a reboot.
         """
-        uid, entries = dns_label(record.claim.uid), device_entries(record)
+        uid, entries = dns_label(record.claim.uid), _device_entries(record)
         for name, env in result.extra_entries.items():  # Each has a file, as two claims may need it.
-            if env or not self._path(name).exists():
-                self._write(name, {name: self._describe(Edits(env=env))})
+            self._write(name, {name: self._describe(Edits())}, once=self._describe(Edits(env=env)))
         by_request = {
             request: self._describe(replace(edits, env={**edits.env, **result.joined.get(request, {})}))
             for request, edits in result.restored.items()
@@ -80,9 +79,10 @@ class CdiDirectory:
         for name in dns_label(uid), *extra_entries:
             self._path(name).unlink(missing_ok=True)
 
-    def _write(self, file: str, definitions: Mapping[str, Object]) -> None:
+    def _write(self, file: str, definitions: Mapping[str, Object], once: Object | None = None) -> None:
         devices = [{"name": name, "containerEdits": edits} for name, edits in definitions.items()]
-        spec = {"cdiVersion": max(_versions_needed(devices)), "kind": self._kind, "devices": devices}
+        spec: Object = {"cdiVersion": max(_versions_needed(devices)), "kind": self._kind, "devices": devices}
+        spec |= {"containerEdits": once} if once else {}
         self._directory.mkdir(parents=True, exist_ok=True)
         content = json.dumps(spec, ensure_ascii=False).translate(_ESCAPES).encode()
         write_atomically(self._path(file), content, mode=0o644, durable=False)
@@ -114,7 +114,7 @@ class CdiDirectory:
         }
 
 
-def device_entries(record: ClaimRecord) -> dict[str, tuple[str, AllocatedDevice]]:
+def _device_entries(record: ClaimRecord) -> dict[str, tuple[str, AllocatedDevice]]:
     """Names the spec's entry for each allocated device, which it returns with its request."""
     names: dict[str, tuple[str, AllocatedDevice]] = {}
     for request in record.requests:

@@ -68,9 +68,9 @@ class Checkpoint:
         result = self._results.get(dns_label(uid))
         if result and result.boot_id == self._boot_id:
             return result
-        return PrepareResult(
-            FORMAT, self._boot_id, {}, extra_entries={name: {} for name in result.extra_entries} if result else {}
-        )
+        # The kubelet may still name the extra entries. Their values are stale, so they start out blank.
+        extra: dict[str, dict[str, str]] = {name: {} for name in result.extra_entries} if result else {}
+        return PrepareResult(FORMAT, self._boot_id, {}, extra_entries=extra)
 
     def extra_entries(self) -> set[str]:
         """Returns the extra CDI entries that any claim may name."""
@@ -116,7 +116,7 @@ class Checkpoint:
 
     def save_result(self, uid: str, result: PrepareResult) -> None:
         stem, content = dns_label(uid), msgspec.json.encode(result)
-        write_atomically(self.directory / (stem + _RESULT), content, durable=False)
+        write_atomically(self.directory / (stem + _RESULT), content, durable=bool(result.extra_entries))
         self._contents[stem + _RESULT], self._results[stem] = content, result
 
     def remove_result(self, uid: str) -> None:

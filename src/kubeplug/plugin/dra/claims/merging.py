@@ -8,9 +8,9 @@ entries, and the kubelet never tells us of a second pod. So a request's own entr
 
     the partners' resets, the joined lists, its own resets
 
-A reset puts the variables back to one request's own values, and is named by that request and by one partner.
-containerd applies a repeated name only the first time. So the last request's resets are skipped, and its joined lists
-stand, only in a container that has all of its partners. A claim that belongs to one pod needs no resets.
+A reset puts the variables back to one request's own values, and is named by that request and by one partner. It is
+a spec's own edits, which CDI applies only the first time that one of the spec's entries is named. So the last
+request's resets are skipped, and its joined lists stand, only in a container that has all of its partners.
 """
 
 import hashlib
@@ -23,7 +23,6 @@ from kubeplug.cluster.api import Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.dra_names import dns_label
 from kubeplug.model.edits import Edits
-from kubeplug.plugin.dra.claims.cdi import device_entries
 from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM, ClaimRecord, PrepareResult, StoredEdits
 
 Env = dict[str, str]
@@ -135,25 +134,23 @@ class ContainerMerge:
             extra[name] = env
             return name
 
-        def resets(owner: Use, partner: Use) -> list[str]:
-            if self._claims[owner[0]].is_private:
-                return []
+        def reset(owner: Use, partner: Use) -> str:
             own, names = self._own_variables(owner), self._clashing(owner, partner)
-            return [define("reset", [owner, partner], {name: own[name] for name in names})]
+            return define("reset", [owner, partner], {name: own[name] for name in names})
 
         if not (partners := [other for other in self._partners(use) if self._may_join(use, other)]):
             return []
-        before, after = [], []
-        for partner in partners:
-            # See "The order of a container's claims" in `quirks`.
-            before += resets(partner, use) if self._claims[partner[0]].is_open else self._entries(partner)
-            after += resets(use, partner)
+        # See "The order of a container's claims" in `quirks`.
+        mutual = [partner for partner in partners if self._claims[partner[0]].is_open]
+        before, after = [reset(each, use) for each in mutual], [reset(use, each) for each in mutual]
         names = {name for partner in partners for name in self._clashing(use, partner)}
         lists = self._variables([*self._beside(use, own=True), *partners], names)
         return [*before, define("joined", [use, *partners], lists), *after]
 
     def _may_join(self, use: Use, partner: Use) -> bool:
-        return self._claims[use[0]].is_private or self._claims[partner[0]].is_open
+        """Whether resets can guard the join, or else no container will ever have `use` without `partner`."""
+        always = self._claims[use[0]].is_private and all(partner in uses for uses in self._containers if use in uses)
+        return self._claims[partner[0]].is_open or always
 
     def _partners(self, use: Use) -> list[Use]:
         """Returns other claims' uses that give one of its variables another value in the same container."""
@@ -182,14 +179,6 @@ class ContainerMerge:
         for name, way in sorted(uses, key=lambda use: use[0]):
             restored = self._claims[name].result.restored
             yield from (edits for request, edits in restored.items() if way in (request, WHOLE_CLAIM))
-
-    def _entries(self, use: Use) -> list[str]:
-        """Returns the names of all the entries that the kubelet already has for it."""
-        claim, way = self._claims[use[0]], use[1]
-        ways = [*claim.result.edits, WHOLE_CLAIM] if way == WHOLE_CLAIM else [way]
-        own = [name for name, (request, _) in device_entries(claim.record).items() if request in ways]
-        whole = [dns_label(claim.record.claim.uid)] if way == WHOLE_CLAIM else []
-        return [*own, *whole, *(name for each in ways for name in claim.result.tails.get(each, ()))]
 
 
 def _differing(env: Mapping[str, str], other: Mapping[str, str]) -> Env:

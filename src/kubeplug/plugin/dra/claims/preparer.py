@@ -43,6 +43,7 @@ _LockKey = tuple[str, str]
 
 _ADMIN_EDITS = Edits(env={"DRA_ADMIN_ACCESS": "true"})
 _COUNTERS_KEY = "counters", ""
+_MOST_PODS_TRIED = 4
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class PreparedClaim:
     @property
     def pods(self) -> list[Object]:
         return allocation.consumers(self.body)
+
+
+class _NotPrepared(Exception):
+    """The claim seemed to be prepared, so its devices were not locked."""
 
 
 class _AllocatedAnew(Exception):
@@ -98,7 +103,7 @@ class Preparer:
         catalog = self._catalog()
         names = (result.name for request in requests if not request.admin_access for result in request.results)
         wanted = [catalog.entries[name] for name in names if name in catalog.entries]
-        keys = _lock_keys(claim, wanted)
+        all_keys = _lock_keys(claim, wanted)
 
         async def with_its_devices_locked() -> PreparedClaim:
             # Devices that overlap in their counters have different locks, so they share one until they are recorded.
@@ -114,6 +119,8 @@ class Preparer:
                     return PreparedClaim(
                         claim, body, self.cdi.write_spec(stored, checkpoint.result(uid)), seen_before=True
                     )
+                if keys != all_keys:
+                    raise _NotPrepared
 
                 record = allocation.make_record(claim, requests, catalog)
                 parameters = {r.name: read_parameters(self._driver, r) for r in requests if not r.admin_access}
@@ -144,11 +151,14 @@ class Preparer:
             return PreparedClaim(claim, body, self.cdi.write_spec(record, result), seen_before=stored is not None)
 
         while True:
+            keys = _lock_keys(claim) if checkpoint.is_prepared(uid) else all_keys
             try:
                 if not checkpoint.record(uid) and any(map(self._inventory.calls.is_running, keys[1:])):
                     # Refuse now, rather than after the holder's hook has ended.
                     self._require_free(allocation.make_record(claim, requests, catalog))
-                return await self._exclusively(keys, with_its_devices_locked)
+                return await self._exclusively("prepare", keys, with_its_devices_locked)
+            except _NotPrepared:
+                continue
             except _AllocatedAnew:
                 await self.unprepare(claim)
             except StillHeld as refusal:
@@ -160,11 +170,12 @@ class Preparer:
     ) -> list[PreparedDevice]:
         """Checks and joins the edits that meet the claim's in a container, once its whole `batch` is prepared."""
         claim, checkpoint, pods = prepared.claim, self.checkpoint, prepared.pods
+        # The batch is one pod's, which is among those that all of its claims are reserved for.
+        pods = [pod for pod in pods if all(pod in other.pods for other in batch.values())] or pods
         in_use = {
             record.claim.name: (record, result)
             for record, result in checkpoint.in_use(claim.namespace)
-            # What one of several pods has beside the claim must not fail it for the others.
-            if record.claim == claim or (len(pods) == 1 and record.claim.name != claim.name)
+            if record.claim == claim or (record.claim.name != claim.name and (len(pods) == 1 or record.claim in batch))
         }
         if claim.name not in in_use or (not pods and checkpoint.result(claim.uid).joined):
             return prepared.devices
@@ -176,15 +187,21 @@ class Preparer:
                 return merging.PodClaim(record, result, is_open=True, is_private=allocation.is_private(now.body))
             return merging.PodClaim(record, result)
 
-        pod = await self._get_pod(claim, pods[0]["name"]) if pods else None
         claims = {name: pod_claim(*in_use[name]) for name in names}
-        merge = merging.ContainerMerge(claims, merging.uses_by_container(pod) if pod else [])
-        result = merge.result_for(claim.name)
+        candidates = pods[:_MOST_PODS_TRIED] or [{}]
+        for reference in candidates:
+            pod = await self._get_pod(claim, reference["name"]) if reference else None
+            merge = merging.ContainerMerge(claims, merging.uses_by_container(pod) if pod else [])
+            try:
+                result = merge.result_for(claim.name)
+                break
+            except KubeplugError as conflict:
+                if reference is candidates[-1]:  # Otherwise the batch may be a sound pod's.
+                    raise
+                self._warn(claim, f"in the pod {reference['name']}, {conflict}")
         if unjoined := merge.unjoined(claim.name):
-            fix = "make this claim from a ResourceClaimTemplate"
-            self._warn(
-                claim, f"a container sees either its variables or those of the shared claim {unjoined[0]}; {fix}"
-            )
+            fix = "where a variable grants access, do not use both in one container"
+            self._warn(claim, f"its variables cannot be joined with those of the shared claim {unjoined[0]}; {fix}")
         if result.has_conflict and not pod:
             self._warn(claim, "the edits of its requests conflict, so a container that uses all of them will not start")
         if result == claims[claim.name].result:
@@ -197,7 +214,7 @@ class Preparer:
             checkpoint.save_result(claim.uid, result)
             return self.cdi.write_spec(in_use[claim.name][0], result)
 
-        return await self._exclusively(_lock_keys(claim), rewrite)
+        return await self._exclusively("merge", _lock_keys(claim), rewrite)
 
     async def unprepare(self, claim: Claim) -> None:
         """Removes the claim's CDI spec, runs `release` for each request, and then removes its record."""
@@ -228,15 +245,20 @@ class Preparer:
                 if uid not in warned:
                     self._warn(record.claim, f"cannot restore its CDI spec: {describe(error)}")
 
-    async def _exclusively(self, keys: Sequence[_LockKey], work: Callable[[], Awaitable[T]]) -> T:
-        """Runs `work` with `keys` locked against this instance and any other. It runs on if the caller gives up."""
+    async def _exclusively(self, verb: str, keys: Sequence[_LockKey], work: Callable[[], Awaitable[T]]) -> T:
+        """Runs `work` with `keys` locked against this instance and any other. It runs on if the caller gives up.
 
-        async def locked() -> T:
+        A caller that finds an earlier one's call running shares its failure. After its success, it runs its own.
+        """
+        results: list[T] = []
+
+        async def locked() -> None:
             async with keys_locked(self._lock_file, keys):
-                return await work()
+                results.append(await work())
 
-        result: T = await self._inventory.calls.run(object(), keys, locked)
-        return result
+        while not results:
+            await self._inventory.calls.run((verb, keys[0]), keys, locked)
+        return results[0]
 
     async def _fetch(self, claim: Claim) -> tuple[Object, list[AllocatedRequest]]:
         """Returns the claim and our part of its allocation. While the server is away, the checkpoint may answer."""
@@ -317,7 +339,7 @@ class Preparer:
             await checkpoint.remove_record(uid)
             return True
 
-        return await self._exclusively(keys, with_its_devices_locked)
+        return await self._exclusively("reclaim" if only_unused else "release", keys, with_its_devices_locked)
 
     async def _release(self, record: ClaimRecord) -> None:
         """Calls `release` for each request, last first. Raises with all of the failures."""
