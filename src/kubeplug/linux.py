@@ -2,11 +2,15 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
-__all__ = ["locate", "resolve"]
+__all__ = ["is_control_node", "locate", "resolve"]
 
 _MOST_LINKS = 40  # The kernel's own limit.
+_CONTROL_NODES = re.compile(
+    r"/dev/(null|zero|full|u?random|kfd|vfio/vfio|iommu|snd/(timer|seq)|infiniband/rdma_cm|nvidia(ctl|-uvm.*|-modeset))"
+)
 
 
 def resolve(host_path: str | os.PathLike[str], root: Path) -> str:
@@ -38,3 +42,8 @@ def locate(host_path: str | os.PathLike[str], root: Path) -> str:
     """Returns the path by which this process opens `host_path`. Raises `OSError` for a loop of links."""
     prefix = os.fspath(root).rstrip("/")
     return prefix + resolve(host_path, root) if prefix else os.fspath(host_path)
+
+
+def is_control_node(host_path: str) -> bool:
+    """Whether every device of a kind needs this node, so that it is no device's own hardware."""
+    return _CONTROL_NODES.fullmatch(host_path) is not None

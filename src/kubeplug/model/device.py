@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal, final
 
 from kubeplug.model.edits import Edits
-from kubeplug.model.frozen import EMPTY, assign, freeze_mapping, freeze_sequence
+from kubeplug.model.frozen import EMPTY, assign, freeze_mapping, freeze_path, freeze_sequence
 
 Quantity = int | str
 """A number, or a Kubernetes quantity such as `"80Gi"`."""
@@ -78,6 +78,14 @@ class Device:
     taints: Sequence[Taint] = ()
     health_timeout: float | None = None
     """DRA: seconds for which the kubelet trusts a report of its health."""
+    hardware: Sequence[str] = ()
+    """The physical things that it occupies, by names that outlast any config: a UUID, a PCI address, a node.
+
+    `a/b` is a part of `a`. Leave out what all devices share, such as `/dev/kfd`. The default is its own nodes, or else
+    its `id`. While a pod holds hardware under an ID that is gone, what overlaps that hardware is withheld.
+    """
+    hotplug: bool = False
+    """Device plugin: its nodes may come back under other names, so containers get links that follow them."""
 
     def __post_init__(self) -> None:
         assign(
@@ -88,6 +96,7 @@ class Device:
             capacity=freeze_mapping(self.capacity),
             counters=freeze_mapping(self.counters),
             taints=freeze_sequence(self.taints),
+            hardware=tuple(map(freeze_path, freeze_sequence(self.hardware))) if self.hardware else (),
         )
         if self.health in tuple(Health):
             assign(self, health=Health(self.health))

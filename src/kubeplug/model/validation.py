@@ -38,6 +38,10 @@ def _device_problems(device: Device) -> Iterator[str]:
         yield f"message must be a string, not {device.message!r}"
     if not all(_is_number(node) for node in device.numa_nodes):
         yield f"numa_nodes must be integers from 0, not {device.numa_nodes!r}; leave it out if unknown"
+    if not all(_is_text(name) and name.strip("/") for name in device.hardware):
+        yield f"hardware must be names in UTF-8, such as a PCI address, not {device.hardware!r}"
+    if not isinstance(device.hotplug, bool):
+        yield f"hotplug must be True or False, not {device.hotplug!r}"
     yield from _replica_problems(device)
     yield from _scheduling_problems(device)
     yield from _edits_problems(device.edits)

@@ -94,6 +94,8 @@ class _Device(Struct, omit_defaults=True):
     counters: dict[str, dict[str, int | str]] = {}
     taints: list[_Taint] = []
     health_timeout: float | None = None
+    hardware: list[str] = []
+    hotplug: bool = False
 
 
 class StoredDevice(Struct, omit_defaults=True, dict=True):
