@@ -69,13 +69,22 @@ async def allocate(request):
     write_spec()
     nodes = [
         {
-            "host_path": "/dev/kubeplug-gone" if "missing-node" in FAULTS else NODES[id],
+            "host_path": "/dev/kubeplug-gone" if "missing-node" in FAULTS else host_path(id),
             "container_path": "/dev/stub" if "one-container-path" in FAULTS else f"/dev/{id}",
             "permissions": "rw",
         }
         for id in ids
     ]
     return pb.AllocateResponse(containers=[{"devices": nodes, "cdi_devices": [{"name": "example.com/stub=all"}]}])
+
+
+def host_path(id):
+    if "own-links" not in FAULTS:  # They are sound.
+        return NODES[id]
+    link = DIRECTORY / ".kubeplug/links" / os.urandom(4).hex()
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(NODES[id])
+    return str(link)
 
 
 def write_spec():

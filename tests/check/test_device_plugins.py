@@ -14,7 +14,7 @@ def test_every_scenario_has_a_fault_that_it_must_catch():
 
 
 async def test_the_sound_stub_passes_all():
-    outcomes = await check(*DEVICE_STUB, "stores-ids", kubelet_version="1.34")
+    outcomes = await check(*DEVICE_STUB, "stores-ids", "own-links", kubelet_version="1.34")
     assert list(outcomes) == [id for id in BY_ID if not id.startswith("dra.")]
     assert all_but_passes(outcomes) == {}
 

@@ -161,3 +161,13 @@ async def test_a_corrupt_checkpoint_stops_the_kubelet_and_is_kept(rig, damage):
     with pytest.raises(KubeplugError, match="dra_manager_state is corrupt"):
         await node.start_kubelet()
     assert node.layout.dra_checkpoint.read_bytes() == damaged
+
+
+async def test_a_restarted_container_gets_the_cdi_spec_as_it_is_then(rig):
+    node = await rig.start()
+    stub = await rig.stub()
+    pod = await node.admit(Request())
+    (node.layout.cdi / f"{NAME}.json").write_text(stub.spec().replace("=yes", "=rewritten"))
+    assert node.pod(pod).edits.env["A"] == "yes"
+    assert (await node.restart_container(pod)).edits.env["A"] == "rewritten"
+    assert stub.verbs() == ["prepare"]

@@ -13,6 +13,7 @@ from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import SETTLE
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, judge, some
 from kubeplug.model.text import counted
+from kubeplug.node.runtime.links import follow_links
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import RpcError, Status
 
@@ -25,7 +26,10 @@ _UNKNOWN_ID = "kubeplug-check-no-such-device"
 
 @dataclass(frozen=True)
 class ContainerAnswer:
-    """What one container would get. Paths are pairs of host path and container path, with every repeat."""
+    """What one container would get. Paths are pairs of host path and container path, with every repeat.
+
+    A link under the node's root is followed, since a plugin may make a new one for each answer.
+    """
 
     resource: str
     ids: Sequence[str]
@@ -54,7 +58,7 @@ async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> Contai
     return ContainerAnswer(
         resource,
         ids,
-        [(node.host_path, node.container_path) for node in edits.devices],
+        [(follow_links(node.host_path, harness.node.layout), node.container_path) for node in edits.devices],
         [(mount.host_path, mount.container_path) for mount in edits.mounts],
         [device.name for device in edits.cdi_devices] + [name for value in annotated for name in value.split(",")],
         [f"{name}={value}" for name, value in edits.envs.items()],

@@ -12,6 +12,7 @@ from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.pods import Rejection, Role
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.node.runtime.containers import ContainerRecord, PodRecord
+from kubeplug.node.runtime.links import MissingNode, with_present_nodes
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, stop
 
@@ -197,12 +198,13 @@ class PodWorkers:
     async def _create(self, pod: PodRecord, container: ContainerRecord) -> None:
         edits = await self._allocator.start(pod.spec, container.spec)
         claimed = self._claims.devices(pod.spec, container.spec)
-        if names := [name for device in claimed if device.granted for name in device.cdi_ids]:
-            try:
+        try:
+            edits = with_present_nodes(edits, self._context.layout)
+            if names := [name for device in claimed if device.granted for name in device.cdi_ids]:
                 injected = resolve_cdi(names, *self._context.cdi_directories)
-            except CdiError as error:
-                raise Rejection(f"{container.spec.name}: {error}", "CreateContainerError") from error
-            edits = Edits(cdi_devices=injected.cdi_devices) | edits | injected
+                edits = Edits(cdi_devices=injected.cdi_devices) | edits | injected
+        except (CdiError, MissingNode) as error:
+            raise Rejection(f"{container.spec.name}: {error}", "CreateContainerError") from error
         container.edits, container.claimed = edits, claimed
 
     def _report(self, pod: PodRecord, message: str) -> None:
