@@ -187,8 +187,9 @@ class Node:
         return self.pod(spec.key)
 
     def _dra_selector(self, resource: str) -> Request | None:
-        has_plugin = resource in self._context.resources and not self.is_dra(resource)
-        return None if has_plugin else self.slices.selector(resource)
+        if resource in self._context.resources and (self._listed(resource).healthy or not self.slices.offers(resource)):
+            return None
+        return self.slices.selector(resource)
 
     def _bind(self, record: PodRecord) -> None:
         if self.kubelet_running:

@@ -83,6 +83,8 @@ class ContainerSpec:
     """Extended resources only."""
     role: Role = Role.APP
     claims: Sequence[ClaimUse] = ()
+    dra_limits: Sequence[str] = ()
+    """The resources that the node has moved from `limits` into a claim."""
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Release:
     """A second answer for a claim adds its devices again, and does not replace the first."""
     lists_claims: bool
     """In PodResources."""
+    pre_starts_dra_limits: bool
+    """At a container's start, the device manager takes a limit that DRA serves for its own if it knows the name."""
 
 
 _MINORS = range(32, 38)
@@ -84,6 +86,7 @@ def _release(minor: int) -> Release:
         knows_share_ids=minor >= 35,
         appends_repeated_prepares=minor <= 36,
         lists_claims=minor >= 34,
+        pre_starts_dra_limits=34 <= minor <= 37,  # kubernetes#141426 mends it.
     )
 
 

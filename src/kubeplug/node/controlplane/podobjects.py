@@ -27,7 +27,8 @@ def with_named_claims(pod: PodSpec, selector: Callable[[str], Request | None]) -
                 uses.append(ClaimUse(own, requests[-1].name))
         if len(pod.containers) == 1 and len(uses) == len(requests) > 0:
             uses = [ClaimUse(own)]
-        containers.append(replace(container, limits=limits, claims=tuple(uses)))
+        moved = tuple(resource for resource in container.limits if resource not in limits)
+        containers.append(replace(container, limits=limits, claims=tuple(uses), dra_limits=moved))
     claims = [*pod.claims, *([PodClaim(UNNAMED, spec=ClaimSpec(tuple(requests)))] if requests else [])]
 
     def named(claim: PodClaim) -> PodClaim:
@@ -52,7 +53,7 @@ def pod_object(submitted: PodSpec, named: PodSpec, node_name: str) -> Object:
     for asked, container in zip(submitted.containers, named.containers, strict=True):
         key = "containers" if container.role == Role.APP else "initContainers"
         spec.setdefault(key, []).append(_container(asked, container))
-        limits_in_claim += [(container.name, resource) for resource in asked.limits if resource not in container.limits]
+        limits_in_claim += [(container.name, resource) for resource in container.dra_limits]
     if limits_in_claim and (claim := named.claims[-1]).spec:
         mappings = [
             {"containerName": name, "resourceName": resource, "requestName": request.name}

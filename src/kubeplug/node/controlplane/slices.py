@@ -64,6 +64,10 @@ class Slices:
             resource_of(each) == resource and not is_tainted(each) and each.key not in taken for each in self.devices
         )
 
+    def offers(self, resource: str) -> bool:
+        """Whether there are devices now for `selector` to ask for."""
+        return bool(self.capacity[resource_attribute(resource)] or self.capacity[device_class_name(resource)])
+
     def selector(self, resource: str) -> Request | None:
         """The request for an extended resource. Without our attribute, `example.com/gpu` means `gpu.example.com`."""
         if resource_attribute(resource) in self.capacity:

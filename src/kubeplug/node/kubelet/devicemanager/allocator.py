@@ -80,6 +80,9 @@ class Allocator:
         """Calls `PreStartContainer` and returns the container's edits. `Allocate` is not called again."""
         wanted = [resource for resource, count in self._limits(container) if count]
         try:
+            for resource in container.dra_limits if self._context.release.pre_starts_dra_limits else ():
+                if self._devices.manages(resource) and self._requires_pre_start(resource):
+                    raise Rejection(f"the plugin for {resource} requires PreStartContainer, and DRA gave the devices")
             if any(resource not in self._devices.held(pod.uid, container.name) for resource in wanted):
                 await self._allocate(pod, container, defaultdict(list), running=False)
             held = self._devices.held(pod.uid, container.name)
@@ -149,10 +152,15 @@ class Allocator:
         reply = await endpoint.call(methods.GET_PREFERRED_ALLOCATION, pb.PreferenceRequest(containers=[question]))
         return list(reply.containers[0].ids) if reply.containers else ()
 
+    def _requires_pre_start(self, resource: str) -> bool:
+        """Raises `Rejection`, in the kubelet's words, once the plugin has been gone for the grace period."""
+        if resource not in self._manager.serving:
+            raise Rejection(f"endpoint not found in cache for a registered resource: {resource}")
+        known = self._manager.serving[resource]
+        return known is not None and known.options.pre_start_required
+
     async def _pre_start(self, allocation: Allocation) -> None:
-        if allocation.resource not in self._manager.serving:
-            raise Rejection(f"no plugin serves {allocation.resource}")
-        if (known := self._manager.serving[allocation.resource]) and known.options.pre_start_required:
+        if self._requires_pre_start(allocation.resource):
             endpoint, timeout = self._manager.usable_endpoint(allocation.resource), self._context.timers.pre_start
             await endpoint.call(methods.PRE_START_CONTAINER, pb.DeviceIds(ids=allocation.ids), timeout)
 
