@@ -9,7 +9,7 @@ import pytest
 
 from tests.cluster import claims
 from tests.cluster.harness import NODE
-from tests.cluster.release import IMAGE, NAMESPACE, applied, installed, load_image
+from tests.cluster.release import CHART, IMAGE, NAMESPACE, Release, applied, installed, load_image
 from tests.deploy.image import DEPLOY
 from tests.drivers.nvidia import standin
 
@@ -107,6 +107,37 @@ def test_install_health_reload_upgrade_and_uninstall(cluster, api):
         assert cluster.in_pod("old", OPENS_FUSE).returncode == 0
         wait_for_health(cluster, "old", gpu, "Healthy")
     assert plugin_files(cluster) <= before
+
+
+@pytest.mark.parametrize(
+    ("first", "directories"),
+    [({"domain": "old.test"}, {"host.old.test"}), ({"drivers": ["nvidia", "a:A"]}, {"plugins"})],
+)
+@pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "as 0.1.0 made it"])
+def test_upgrades_carry_former_dra_drivers_over_until_they_are_dropped(cluster, first, directories, annotated):
+    release = Release(cluster)
+
+    def upgrade(config, **dra):
+        """Returns the drivers' directories, and whether the pods have a token, a role and privilege. None runs."""
+        text = json.dumps({"config": config, "dra": dra, "nodeSelector": {"helm.test/nowhere": "true"}})
+        release.helm("upgrade", "--install", "kubeplug", CHART, "--values=-", stdin=text)
+        pod = cluster.api("GET", f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/kubeplug")["spec"]["template"][
+            "spec"
+        ]
+        paths = [
+            each["hostPath"]["path"] for each in pod["volumes"] if re.fullmatch(r"claims-.*|plugins", each["name"])
+        ]
+        role = cluster.kubectl("get", "clusterrole", f"kubeplug.{NAMESPACE}", "--ignore-not-found")
+        privileged = pod["containers"][0]["securityContext"]["privileged"]
+        return {path.rpartition("/")[2] for path in paths}, pod["automountServiceAccountToken"], bool(role), privileged
+
+    with release.lifetime(lambda: release.helm("uninstall", "kubeplug", "--ignore-not-found")):
+        needs = upgrade(first | {"api": "dra"})
+        assert needs == (directories, True, True, "drivers" in first)
+        if not annotated:
+            cluster.kubectl("-n", NAMESPACE, "annotate", "daemonset/kubeplug", "kubeplug/dra-drivers-")
+        assert upgrade({}) == upgrade({"domain": "new.test"}) == needs
+        assert upgrade({}, formerDrivers=[]) == upgrade({}) == (set(), False, False, False)
 
 
 def check_that_the_node_keeps_to_its_own_slices(cluster, pod):

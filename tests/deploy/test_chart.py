@@ -53,7 +53,40 @@ def test_the_api_alone_switches_the_default_devices_to_dra():
     assert [item["metadata"]["name"] for item in chart.all("DeviceClass")] == ["fuse.devic.es", "tun.devic.es"]
     assert {"ClusterRole", "Role", "ValidatingAdmissionPolicyBinding"} < chart.kinds
     writable = f"{KUBELET}/plugins_registry", f"{KUBELET}/plugins/host.devic.es", "/var/run/cdi"
-    assert chart.host_mounts(writable=True) == {path: path for path in writable}
+    assert chart.host_mounts(writable=True) == {path: path for path in (*writable, f"{KUBELET}/device-plugins")}
+    assert chart.env["KUBEPLUG_PLUGIN_DIRECTORY"] == f"{KUBELET}/device-plugins"
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"domain": "old.test"}, "host.old.test"),
+        ({"drivers": ["nvidia"]}, "gpu.nvidia.com"),
+        ({"drivers": ["simulated"]}, "gpu.example.com"),
+        ({"drivers": ["a:A"]}, "*"),
+    ],
+)
+def test_a_former_driver_keeps_the_pod_and_its_permissions_and_gets_no_class(config, name):
+    extra = [{"driver": name.replace("*", "a.test"), "resource": "b.test/c"}]
+    before = Rendered({"config": config | {"api": "dra"}, "dra": {"extraResources": extra}})
+    after = Rendered({"config": config, "dra": {"extraResources": extra, "formerDrivers": [name]}})
+    assert after.objects != before.objects
+    for kind in before.kinds - {"ConfigMap", "DeviceClass"}:
+        assert after.all(kind) == before.all(kind)
+    assert before.kinds - after.kinds == {"DeviceClass"}
+
+
+def test_a_removed_driver_keeps_the_mounts_and_privilege_of_its_kind_beside_the_present_one():
+    dra = {
+        "formerDrivers": ["gpu.nvidia.com", "gpu.example.com"],
+        "extraResources": [{"driver": "gpu.nvidia.com", "resource": "nvidia.com/mig-1g.5gb"}],
+    }
+    chart = Rendered({"config": {"api": "dra", "drivers": ["simulated"]}, "dra": dra})
+    assert chart.pod == Rendered("config: {api: dra, drivers: [nvidia, simulated]}").pod
+    assert chart.one("DeviceClass")["metadata"]["name"] == "gpu.example.com"
+    chart = Rendered("{config: {drivers: [simulated]}, dra: {formerDrivers: [a.test]}}")
+    assert f"{KUBELET}/plugins/a.test" in chart.host_mounts(writable=True)
+    assert "/host/dev" in chart.host_mounts(writable=False)
 
 
 def test_a_config_with_a_driver_gets_neither_the_default_devices_nor_the_nodes_dev():
@@ -138,7 +171,7 @@ def test_the_pod_is_made_for_the_drivers_and_apis_that_kubeplug_loads(config, fo
     entries = load_settings(Flags(config=saved(chart.config))).drivers
     uses, apis = {entry.use for entry in entries}, {entry.api for entry in entries}
     volumes = {volume["name"] for volume in chart.pod["volumes"]}
-    assert ("ClusterRole" in chart.kinds, "device-plugins" in volumes) == ("dra" in apis, "device-plugin" in apis)
+    assert ("ClusterRole" in chart.kinds, "device-plugins" in volumes) == ("dra" in apis, True)
     assert ("nvidia-state" in volumes, "podinfo" in volumes) == ("nvidia" in uses, "simulated" in uses)
 
 
@@ -185,6 +218,7 @@ def test_a_path_that_the_pod_could_not_see_is_refused_until_it_is_mounted():
         ("config: {drivers: [{options: {}}]}", "has no `use`"),
         ("kubeletroot: /data", "kubeletroot"),
         ("kubeletRoot: data", "kubeletRoot"),
+        ("dra: {formerDrivers: [../pods]}", "formerDrivers"),
         ("files: {config.yaml: x}", "config.yaml"),
     ],
 )

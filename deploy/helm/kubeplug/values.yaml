@@ -24,15 +24,19 @@ imagePullSecrets: []
 
 # Directories on the node.
 kubeletRoot: /var/lib/kubelet # The kubelet's --root-dir.
-pluginDirectory: /var/lib/kubelet/device-plugins # Stays here when --root-dir moves.
+pluginDirectory: /var/lib/kubelet/device-plugins # Needed under DRA too. Stays here when --root-dir moves.
 cdiDirectory: /var/run/cdi # One of the container runtime's cdi_spec_dirs.
 hostPaths: [] # Those that the config's paths need besides /dev and /sys. Mounted read-only.
 
 # Unset, the pods are privileged only for the nvidia driver.
 privileged:
 
-# These apply only if a driver is served through DRA.
+# These apply only if a driver is, or was, served through DRA.
 dra:
+  # DRA drivers that the config no longer has, such as [host.old.example.com]. The pods keep what those need to release
+  # their last claims; "*" is any driver of your own. Unset, an upgrade carries them over from the running DaemonSet.
+  # [] drops them.
+  formerDrivers:
   deviceClasses: true
   # Lets pods ask for the classes under resources.limits, where the gate DRAExtendedResource is on.
   extendedResources: true

@@ -1,10 +1,11 @@
 {{/*
 Reads from the config only what decides the release's objects, and gives it as JSON. Helm cannot run kubeplug's loader,
 and no other value says these things. The chart's tests compare the two. Every other key is kubeplug's to judge.
-  devicePlugin, dra        the APIs in use
-  host, nvidia, simulated  the built-in drivers in use
+  devicePlugin, dra        the APIs that the config uses
+  host, nvidia, simulated  the built-in drivers in use, former ones too
   custom, customDra        a driver is not built in, so the chart knows neither its name nor its resources
-  draDrivers               the names of the built-in drivers that use DRA
+  formerDrivers            the DRA drivers that the config no longer has, which answer until their last claim ends
+  draDrivers               those and the config's, by name, with "*" for any that is not built in
   classes                  the drivers of each resource that is served through DRA
 */}}
 {{- define "kubeplug.needs" -}}
@@ -23,12 +24,25 @@ and no other value says these things. The chart's tests compare the two. Every o
     {{- range $offer.resources }}{{ $served = append $served (dict "driver" $offer.driver "resource" .) }}{{ end -}}
   {{- else if eq $api "dra" -}}
     {{- $_ := set $needs "customDra" true -}}
+    {{- $_ := set $needs "draDrivers" (append $needs.draDrivers "*" | uniq) -}}
   {{- end -}}
 {{- else -}}
   {{- fail "config: nothing to serve; add an entry to `devices` or to `drivers`" -}}
 {{- end -}}
+{{- $former := list -}}
+{{- range include "kubeplug.earlierDrivers" . | fromJsonArray | uniq -}}
+  {{- if not (has . $needs.draDrivers) -}}
+    {{- $former = append $former . -}}
+    {{- $_ := set $needs (include "kubeplug.driverKind" .) true -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $needs "formerDrivers" $former -}}
+{{- /* Sorted, so that a driver which becomes a former one does not change the pod. */ -}}
+{{- $_ := set $needs "draDrivers" (concat $needs.draDrivers $former | sortAlpha) -}}
 {{- range $served -}}
-  {{- $_ := set $needs.classes .resource (append (get $needs.classes .resource | default list) .driver | uniq | sortAlpha) -}}
+  {{- if not (has .driver $former) -}}
+    {{- $_ := set $needs.classes .resource (append (get $needs.classes .resource | default list) .driver | uniq | sortAlpha) -}}
+  {{- end -}}
 {{- end -}}
 {{- toJson $needs -}}
 {{- end -}}

@@ -8,17 +8,16 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
 - name: pod-resources
   hostPath: {{ print $root "/pod-resources" | quote }}
   readOnly: true
-{{- if $needs.devicePlugin }}
+{{- /* Under either API: the node's account of who holds what is here, beside the kubelet's checkpoint. */}}
 - name: device-plugins
   hostPath: {{ clean .Values.pluginDirectory | quote }}
-{{- end }}
-{{- if $needs.dra }}
+{{- if $needs.draDrivers }}
 - name: plugins-registry
   hostPath: {{ print $root "/plugins_registry" | quote }}
 - name: cdi
   hostPath: {{ clean .Values.cdiDirectory | quote }}
   type: DirectoryOrCreate
-{{- if $needs.customDra }}
+{{- if has "*" $needs.draDrivers }}
 {{- /* CSI drivers mount volumes under here, and our copies must not outlive theirs. */}}
 - name: plugins
   hostPath: {{ print $root "/plugins" | quote }}

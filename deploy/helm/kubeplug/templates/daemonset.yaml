@@ -9,6 +9,9 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "kubeplug.metadata" . | nindent 2 }}
+  {{- with $needs.draDrivers }}
+  annotations: {kubeplug/dra-drivers: {{ join "," . | quote }}} {{- /* The next upgrade reads it. */}}
+  {{- end }}
 spec:
   selector:
     matchLabels: {{- include "kubeplug.selector" . | nindent 6 }}
@@ -23,7 +26,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "kubeplug.name" . }}
-      automountServiceAccountToken: {{ not (empty $needs.dra) }}
+      automountServiceAccountToken: {{ not (empty $needs.draDrivers) }}
       enableServiceLinks: false {{- /* A Service named kubeplug would add KUBEPLUG_* variables. */}}
       {{- range $key := list "priorityClassName" "runtimeClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}
@@ -49,10 +52,8 @@ spec:
             - {name: KUBEPLUG_HOST_ROOT, value: /host}
             {{- end }}
             - {name: KUBEPLUG_KUBELET_ROOT, value: {{ clean .Values.kubeletRoot | quote }}}
-            {{- if $needs.devicePlugin }}
             - {name: KUBEPLUG_PLUGIN_DIRECTORY, value: {{ clean .Values.pluginDirectory | quote }}}
-            {{- end }}
-            {{- if $needs.dra }}
+            {{- if $needs.draDrivers }}
             - {name: KUBEPLUG_CDI_DIR, value: {{ clean .Values.cdiDirectory | quote }}}
             - {name: KUBEPLUG_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- end }}

@@ -1,4 +1,4 @@
-{{- if (include "kubeplug.needs" . | fromJson).dra -}}
+{{- if (include "kubeplug.needs" . | fromJson).draDrivers -}}
 {{- $name := include "kubeplug.clusterName" . -}}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" (include "kubeplug.name" .) "namespace" .Release.Namespace) -}}
 apiVersion: rbac.authorization.k8s.io/v1
