@@ -143,6 +143,7 @@ class Simulated(Driver):
             },
             capacity=self._capacity(1),
             shareable=options.shareable,
+            hardware=[f"simulated/{name}"],
         )
 
     def _parts(self, gpu: Device) -> Iterator[Device]:

@@ -150,3 +150,14 @@ async def test_attributes(machine, serve):
     assert mig.attributes.items() >= {"type": "mig", "parentUUID": G1, "profile": "1g.5gb"}.items()
     assert plain.numa_nodes == ()
     assert not {"numaNode", "architecture"} & plain.attributes.keys()
+
+
+@pytest.mark.parametrize("config", [{}, slicing({"replicas": 2, "rename": "mine"})])
+async def test_hardware_is_the_gpu_or_a_part_of_it_however_it_is_shared(machine, serve, config):
+    machine.add_gpus(2).partition(1, "3g.20gb")
+    async with serve(config | {"flags": {"migStrategy": "mixed"}}) as served:
+        mig = mig_uuid(1, 0)
+        assert {device.id: device.hardware for device in served.snapshot.devices} == {
+            G0: (G0, "pci/0000:a0:00.0"),
+            mig: (f"{G1}/{mig}", f"pci/0000:a1:00.0/{mig}"),
+        }

@@ -83,3 +83,10 @@ async def test_the_downward_apis_symlink_swap_is_noticed(tmp_path):
             (tmp_path / "..data_tmp").symlink_to(f"..{number}")
             (tmp_path / "..data_tmp").rename(tmp_path / "..data")
             await eventually(lambda: inventory.snapshot.value.devices[0].health is health)  # noqa: B023
+
+
+@pytest.mark.parametrize("options", [{}, {"replicas": 3}, {"partitions": 2}, {"resource": "a.example/b"}])
+def test_a_gpu_is_the_same_hardware_however_it_is_offered(options):
+    found = devices(Simulated(count=2, **options)).values()
+    pairs = {(device.attributes["index"], device.hardware) for device in found}
+    assert pairs == {(0, ("simulated/gpu-0",)), (1, ("simulated/gpu-1",))}

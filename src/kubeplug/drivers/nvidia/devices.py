@@ -29,6 +29,12 @@ class GpuDevice:
         return f"{self.gpu.index}:{self.mig.index}" if self.mig else str(self.gpu.index)
 
     @property
+    def hardware(self) -> list[str]:
+        """Its GPU's UUID, and its address as the host driver names it. A MIG device is a part of each."""
+        wholes = [self.gpu.uuid, *([f"pci/{self.gpu.pci_address}"] if self.gpu.pci_address else [])]
+        return [f"{whole}/{self.mig.uuid}" for whole in wholes] if self.mig else wholes
+
+    @property
     def names(self) -> set[str]:
         """What a config file may call it. A MIG device also goes by the names of its GPU."""
         of_gpu = {str(self.gpu.index), self.gpu.uuid.lower(), self.gpu.pci_address or ""}

@@ -143,4 +143,5 @@ def _listed_device(device: GpuDevice, host: HostFiles, health: Health, message: 
         numa_nodes=() if device.gpu.numa_node is None else [device.gpu.numa_node],
         attributes=attributes(device),
         capacity=capacity(device),
+        hardware=device.hardware,
     )
