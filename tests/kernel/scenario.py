@@ -58,6 +58,11 @@ async def grants(kubelet, resource):
     }
 
 
+def hardware(inventory):
+    devices = inventory.snapshot.value.devices
+    return {name: [each.hardware for each in devices if each.resource == name] for name in (STICK, TTY, CARD)}
+
+
 async def until_healthy(kubelet, resource, count):
     await kubelet.until(lambda: list(kubelet.live(resource).health.values()).count("Healthy") == count)
 
@@ -118,7 +123,10 @@ async def main(root):
             inventory = serving.inventories[0]
             by_path = [device.attributes for device in inventory.snapshot.value.devices if device.resource == TTY]
             report("by path", **{found["path"]: [found["serial"], hardware_behind(found["path"])] for found in by_path})
+            report("hardware", **hardware(inventory))
             await replug(kubelet)
+            await eventually(lambda: len(hardware(inventory)[TTY]) == 2)
+            report("hardware after", **hardware(inventory))
             await rebind(kubelet, inventory)
 
 

@@ -67,3 +67,11 @@ def test_other_kinds_of_node_are_found(seen):
 
 def test_a_path_has_the_serial_of_the_adapter_behind_it(seen):
     assert seen["by path"] == {"/dev/ttyUSB0": ["LAB-A", "LAB-A"], "/dev/ttyUSB1": ["LAB-B", "LAB-B"]}
+
+
+def test_hardware_is_named_alike_by_path_and_by_usb_and_outlasts_a_swap(seen):
+    a, b = ["usb/0403:LAB-A/0"], ["usb/0403:LAB-B/0"]
+    before, after = seen["hardware"], seen["hardware after"]
+    assert before["lab.test/stick"] == before["lab.test/tty"] == sorted(after["lab.test/stick"]) == [a, b]
+    assert after["lab.test/tty"] == [b, a]
+    assert before["lab.test/card"] == [["pci/0000:00:05.0", "pci/0000:00:05.1"], ["pci/0000:81:00.0"]]

@@ -68,6 +68,19 @@ class Machine:
         for subsystem, name, *interface in nodes:
             made += self._node(f"{directory}/{port}:1.{interface[0] if interface else 0}", subsystem, name)
 
+    def plug_superspeed(self, port, peer, *arguments, **keywords):
+        """Plugs a device into the USB 3 side of a root hub's port, whose USB 2 side is `peer`."""
+        self.plug(port, *arguments, **keywords)
+        sides = []
+        for side, product in (port, "0003"), (peer, "0002"):
+            bus, _, number = side.partition("-")
+            hub = f"/sys/devices/pci0000:00/0000:00:14.0/usb{bus}"
+            self.write(f"{hub}/idProduct", f"{product}\n")
+            sides.append(f"{hub}/{bus}-0:1.0/usb{bus}-port{number}")
+        self._list(f"{sides[0]}/peer", sides[1])
+        self._list(f"{sides[1]}/peer", sides[0])
+        self._list(f"{os.path.dirname(os.path.dirname(sides[0]))}/{port}/port", sides[0])
+
     def unplug(self, port):
         directory, link, *others = self._made.pop(port)
         for path in *reversed(others), link:

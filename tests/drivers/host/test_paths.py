@@ -92,8 +92,8 @@ def test_mount_paths_and_mounts(machine):
 
 
 def test_links_are_followed_inside_the_host_root_and_dangling_ones_are_skipped(machine):
-    machine.touch("/dev/dri/card0")
-    machine.link("/dev/dri/by-path/pci-0000:00:02.0-card", "../card0")
+    machine.touch("/dev/dri/card0", "/dev/dri/card1")
+    machine.link("/dev/dri/by-path/pci-0000:00:02.0-card", "../card1")
     machine.link("/dev/dri/by-path/absolute", "/dev/dri/card0")
     machine.link("/dev/dri/by-path/only-outside", "/dev/null")
     machine.link("/dev/dri/by-path/loop", "loop")

@@ -1,4 +1,4 @@
-"""A reload sets a second instance up beside the first. A stick that got a new ID would look free."""
+"""A reload sets a second instance up beside the first. It must give each stick the ID that it had."""
 
 import shutil
 from pathlib import Path
@@ -60,11 +60,21 @@ def test_two_instances_that_overlap_agree_on_a_stick_that_only_one_saw_alone(mac
 def test_a_file_of_format_1_opens_and_is_not_written_at_rest(machine, instance, state):
     state.mkdir()
     stored = Path(shutil.copy(Path(__file__).with_name("usb-serials-1.json"), state / "usb-serials.json"))
-    inode = stored.stat().st_ino
     plug_twin(machine, 2)
     assert Scan(instance()).only.id.startswith("usb-port-2-")
     plug_twin(machine, 1)
     assert Scan(instance()).host_paths["usb-0403-A50285BI"] == ["/dev/ttyUSB1"]
+    inode = stored.stat().st_ino
+    assert Scan(instance()).again().devices
+    assert stored.stat().st_ino == inode
+
+
+def test_a_file_of_format_1_with_ports_opens_and_is_not_written_at_rest(machine, instance, state):
+    state.mkdir()
+    stored = Path(shutil.copy(Path(__file__).with_name("usb-serials-1-ports.json"), state / "usb-serials.json"))
+    inode = stored.stat().st_ino
+    machine.plug("1-1", "0403:6015", serial="LOADED", nodes=[("tty", "ttyUSB0")])
+    assert Scan(instance()).only.id == "usb-0403-A50285BI"
     assert stored.stat().st_ino == inode
 
 

@@ -12,8 +12,6 @@ from kubeplug.drivers.host.options import UsbNode
 from kubeplug.drivers.host.pci import OWN_NODES, vfio_node
 from kubeplug.drivers.host.sysfs import PciFunction, Sysfs, UsbDevice
 
-_HUB_CLASS = "09"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
@@ -30,7 +28,7 @@ class Entry:
 def list_hardware(root: Path) -> Iterator[Entry]:
     """Yields each USB device and PCI function but hubs and bridges, for which no pod has a use."""
     sysfs = Sysfs(root)
-    devices = [device for device in sysfs.usb.values() if device.read("bDeviceClass") != _HUB_CLASS]
+    devices = [device for device in sysfs.usb.values() if not device.is_hub]
     alike = Counter(_usb_identity(device) for device in devices)
     for device in devices:
         if device.fact("vendor"):

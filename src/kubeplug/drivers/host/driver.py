@@ -13,7 +13,14 @@ from kubeplug.drivers.host.options import DEFAULT_DOMAIN, Group, HostOptions
 from kubeplug.drivers.host.paths import find_path_units
 from kubeplug.drivers.host.pci import find_pci_units
 from kubeplug.drivers.host.sysfs import Sysfs
-from kubeplug.drivers.host.units import Unit, first_at_each_path, list_devices, numbered_apart
+from kubeplug.drivers.host.units import (
+    Unit,
+    common_paths,
+    first_at_each_path,
+    list_devices,
+    numbered_apart,
+    without_duplicates,
+)
 from kubeplug.drivers.host.usb import find_usb_units
 from kubeplug.drivers.host.usb_names import UsbNames
 
@@ -72,14 +79,18 @@ class Host(Driver):
 
     def discover(self) -> Iterator[Device | Note]:
         sysfs = Sysfs(self.host_root)
-        if named := [selector.criteria for group in self._groups if group.each for selector in group.usb]:
-            vendors = {criteria.get("vendor") for criteria in named}
-            self._usb_names.observe(usb for usb in sysfs.usb.values() if vendors & {None, usb.fact("vendor")})
+        named = {selector.criteria.get("vendor") for group in self._groups if group.each for selector in group.usb}
         iommu_owners: dict[str, str] = {}
-        for resource, groups in self.resources.items():
-            found = list(self._find_units(resource, groups, sysfs, iommu_owners))
+        with self._usb_names.observing(sysfs, named):
+            by_resource = {
+                resource: list(self._find_units(resource, groups, sysfs, iommu_owners))
+                for resource, groups in self.resources.items()
+            }
+        for resource, found in by_resource.items():
             units = [unit for unit in found if isinstance(unit, Unit)]
-            for finding in *(note for note in found if isinstance(note, Note)), *list_devices(resource, units):
+            units, duplicates = without_duplicates(units, self.resources[resource])
+            notes = [note for note in found if isinstance(note, Note)] + duplicates
+            for finding in *notes, *list_devices(resource, units, common_paths(units)):
                 yield Note(f"{resource}: {finding.text}", resource=resource) if isinstance(finding, Note) else finding
 
     def _find_units(
@@ -89,7 +100,7 @@ class Host(Driver):
             yield Note("it has no groups; add one, as in groups: [{paths: [/dev/fuse]}]")
         for group in groups:
             if group.paths:
-                yield from find_path_units(group, sysfs)
+                yield from find_path_units(group, sysfs, self._usb_names)
             elif group.usb:
                 yield from find_usb_units(group, sysfs, self._usb_names)
             elif not group.pci:

@@ -52,8 +52,8 @@ def _compile_part(part: str, pattern: str) -> re.Pattern[str]:
 
 
 def expand_glob(pattern: str, root: Path) -> list[str]:
-    """Returns the host paths that match and exist, in Go's order."""
-    return sorted((path for path in candidates(compile_glob(pattern), root) if exists(path, root)), key=os.fsencode)
+    """Returns the host paths that match, in Go's order. Some may lead to nothing."""
+    return sorted(candidates(compile_glob(pattern), root), key=os.fsencode)
 
 
 def candidates(parts: Sequence[Part], root: Path) -> list[str]:

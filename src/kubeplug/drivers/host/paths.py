@@ -1,18 +1,30 @@
 """Turns a `paths` group into units, with generic-device-plugin's pairing."""
 
+import os
+import re
+import stat
 from collections.abc import Iterator, Sequence
 
 from kubeplug import DeviceNode, Mount, Note
 from kubeplug.drivers.host.diagnosis import explain_path
-from kubeplug.drivers.host.globs import expand_glob
+from kubeplug.drivers.host.globs import expand_glob, list_names
 from kubeplug.drivers.host.options import Group, PathSelector
-from kubeplug.drivers.host.sysfs import Sysfs, attributes
-from kubeplug.drivers.host.units import Unit, container_path, first_at_each_path, group_edits
+from kubeplug.drivers.host.pci import pci_hardware
+from kubeplug.drivers.host.sysfs import File, Origin, Sysfs, UsbDevice, attributes
+from kubeplug.drivers.host.units import Member, Unit, container_path, group_edits
+from kubeplug.drivers.host.usb_names import UsbNames
+
+# Nodes with no hardware behind them, to which people link in order to make devices up.
+_PLACEHOLDERS = frozenset(f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom"))
+_VFIO_GROUP = re.compile(r"/dev/vfio/(?:noiommu-)?([0-9]+)")
 
 
-def find_path_units(group: Group, sysfs: Sysfs) -> Iterator[Unit | Note]:
+def find_path_units(group: Group, sysfs: Sysfs, names: UsbNames) -> Iterator[Unit | Note]:
     """Yields units, of which the i-th has the i-th match of every path. A match is used up to `limit` times."""
-    matched = [(selector, expand_glob(selector.path, sysfs.root)) for selector in group.paths]
+    matched = [
+        (selector, [(path, file) for path in expand_glob(selector.path, sysfs.root) if (file := sysfs.file(path))])
+        for selector in group.paths
+    ]
     missing = [selector for selector, matches in matched if not matches and not selector.optional]
     present = [(selector, matches) for selector, matches in matched if matches]
     if missing or not present:
@@ -27,26 +39,65 @@ def find_path_units(group: Group, sysfs: Sysfs) -> Iterator[Unit | Note]:
     if possible < wanted:
         yield Note(f"{scarcest.path} is enough for {possible} of {wanted} devices; raise its limit to share it")
     for index in range(min(wanted, possible)):
-        yield from _unit(group, [(selector, matches[index % len(matches)]) for selector, matches in present], sysfs)
+        chosen = [(selector, *matches[index % len(matches)]) for selector, matches in present]
+        yield from _unit(group, chosen, sysfs, names)
 
 
-def _unit(group: Group, members: Sequence[tuple[PathSelector, str]], sysfs: Sysfs) -> Iterator[Unit | Note]:
+def _unit(
+    group: Group, chosen: Sequence[tuple[PathSelector, str, File]], sysfs: Sysfs, names: UsbNames
+) -> Iterator[Unit | Note]:
     nodes, mounts = [], []
+    members: list[Member] = []
     shown: dict[tuple[str, str], str] = {}
-    for selector, host_path in members:
+    described = attributes({"path": chosen[0][1]})
+    for selector, host_path, file in chosen:
         inside = container_path(host_path, selector.mount_path)
-        if (first := shown.setdefault((selector.type, inside), host_path)) != host_path:
-            yield Note(f"{first} hides {host_path} at {inside}; give each its own mountPath")
-        if selector.type == "Mount":
+        if first := shown.get((selector.type, inside)):
+            if first != host_path:
+                yield Note(f"{first} hides {host_path} at {inside}; give each its own mountPath")
+            continue
+        shown[selector.type, inside] = host_path
+        if is_mount := selector.type == "Mount":
             mounts.append(Mount(host_path, inside, selector.read_only))
         else:
             nodes.append(DeviceNode(host_path, inside, selector.permissions))
-    first_path = members[0][1]
-    hardware = sysfs.behind(first_path)
+        origin = sysfs.origin(file)
+        if origin and not members and file.is_node:
+            described |= origin.owner.attributes
+        path = host_path if file.path in _PLACEHOLDERS else file.path
+        hardware = _hardware(file, origin, sysfs, names)
+        if not hardware or file.type == stat.S_IFDIR:
+            hardware = [_path_name(path), *hardware]
+        port = origin.owner.name if origin and isinstance(origin.owner, UsbDevice) else ""
+        members.append(Member(path, hardware, port, selector.limit > 1, is_mount))
     yield Unit(
-        identity="".join(path for _, path in members),
+        identity="".join([path for _, path, _ in chosen]),
         hashed=True,
-        edits=group_edits(group, first_at_each_path(nodes), first_at_each_path(mounts)),
+        edits=group_edits(group, nodes, mounts),
         count=group.count or 1,
-        attributes=attributes({"path": first_path}) | (hardware.attributes if hardware else {}),
+        group=group,
+        members=members,
+        attributes=described,
     )
+
+
+def _hardware(file: File, origin: Origin | None, sysfs: Sysfs, names: UsbNames) -> Sequence[str]:
+    """Names the USB devices and PCI functions that a file reaches, as `usb` and `pci` groups name them."""
+    if origin:
+        if isinstance(origin.owner, UsbDevice):
+            return names.hardware(origin.owner, origin.interface)
+        whole = pci_hardware(origin.owner)
+        is_whole = file.path.startswith(("/dev/dri/", "/dev/accel/"))
+        return [whole if is_whole else f"{whole}/{_path_name(os.path.basename(file.path))}"]
+    if found := _VFIO_GROUP.fullmatch(file.path):
+        return [pci_hardware(function) for function in sysfs.iommu_group(found[1])]
+    if file.type != stat.S_IFDIR or not file.path.startswith("/dev/"):
+        return ()
+    paths = [f"{file.path}/{name}" for name in sorted(list_names(file.path, sysfs.root))]
+    within = [entry for path in paths if (entry := sysfs.file(path)) and entry.path == path]  # No links.
+    return [name for entry in within for name in _hardware(entry, sysfs.origin(entry), sysfs, names)]
+
+
+def _path_name(path: str) -> str:
+    """Makes a path a valid name of hardware: UTF-8, and more than a slash."""
+    return "/." if path == "/" else os.fsencode(path).decode(errors="backslashreplace")

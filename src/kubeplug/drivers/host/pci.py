@@ -10,7 +10,7 @@ from kubeplug.drivers.host.diagnosis import MOST_NAMED, difference, explain_hard
 from kubeplug.drivers.host.globs import exists
 from kubeplug.drivers.host.options import Group, PciSelector
 from kubeplug.drivers.host.sysfs import PciFunction, Sysfs
-from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes
+from kubeplug.drivers.host.units import Member, Unit, group_edits, numbered_apart, selected_nodes
 
 OWN_NODES = ("drm", "accel", "infiniband")
 
@@ -67,6 +67,10 @@ def _name(function: PciFunction) -> str:
     return "pci-" + re.sub("[:.]", "-", function.name)
 
 
+def pci_hardware(function: PciFunction) -> str:
+    return f"pci/{function.name}"
+
+
 def _numa_nodes(function: PciFunction) -> list[int]:
     return [] if function.numa_node is None else [function.numa_node]
 
@@ -88,6 +92,8 @@ def _function_unit(match: _Match, sysfs: Sysfs) -> Unit | Note:
         identity=_name(function),
         edits=group_edits(match.group, numbered_apart(nodes)),
         count=match.group.count or 1,
+        group=match.group,
+        members=[Member(node.host_path, [pci_hardware(function)]) for node in nodes],
         attributes=function.attributes,
         numa_nodes=_numa_nodes(function),
     )
@@ -121,6 +127,8 @@ def _vfio_unit(resource: str, number: str, matches: Sequence[_Match], sysfs: Sys
         identity=_name(next((member for member in members if not member.is_bridge), first.function)),
         edits=group_edits(first.group, nodes, env={variable: addresses}),
         count=1,
+        group=first.group,
+        members=[Member(_VFIO_CONTAINER, ()), Member(node, [*map(pci_hardware, members or [first.function])])],
         attributes=first.function.attributes | {"functions": len(matches)},
         numa_nodes=_numa_nodes(first.function),
     )

@@ -4,6 +4,7 @@ Hardware can go at any moment, so what cannot be read is empty and never an erro
 on demand, since the kernel locks a USB device to give its strings.
 """
 
+import math
 import os
 import re
 import stat
@@ -12,7 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from kubeplug import linux
 from kubeplug.drivers.host.globs import exists, locate
 
 Attributes = dict[str, str | int]
@@ -42,12 +45,22 @@ NODE_KINDS = {
 
 _USB_DEVICE = re.compile(r"\d+-\d+(\.\d+)*|usb\d+")
 _PCI_FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_OWNER = re.compile(rf".*/({_USB_DEVICE.pattern}|{_PCI_FUNCTION.pattern})/")
+_INTERFACE = re.compile(r"/\d+-[\d.]+:\d+\.(\d+)/")
+_SUPERSPEED_ROOT_HUB = "0003"
+_USB_FILES = {"vendor": "idVendor", "product": "idProduct"}
+_NUMBERED = {stat.S_IFCHR: "char", stat.S_IFBLK: "block"}
 _LONGEST_ATTRIBUTE = 64
 
 
 def natural(text: str) -> list[str]:
     """A sort key that puts ttyUSB9 before ttyUSB10."""
     return [part.zfill(10) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
+
+
+def _port_order(name: str) -> list[float]:
+    """Sorts as `natural` does, in a fraction of its time."""
+    return [math.inf, int(name[3:])] if name[0] == "u" else [*map(int, name.replace("-", ".").split("."))]
 
 
 def attributes(values: Mapping[str, str | int | None]) -> Attributes:
@@ -88,13 +101,19 @@ def _names(directory: str) -> list[str]:
 
 def _owner(sysfs_path: str) -> str | None:
     """Returns the nearest USB device or PCI function above, so that a hub does not own what is plugged into it."""
-    parts = reversed(sysfs_path.split("/"))
-    return next((part for part in parts if _USB_DEVICE.fullmatch(part) or _PCI_FUNCTION.fullmatch(part)), None)
+    found = _OWNER.match(f"/{sysfs_path}/")
+    return found[1] if found else None
 
 
 def _interface(sysfs_path: str) -> int | None:
-    found = re.search(r"/\d+-[\d.]+:\d+\.(\d+)/", sysfs_path)
+    found = _INTERFACE.search(sysfs_path)
     return int(found[1]) if found else None
+
+
+def _root_hub(sysfs_path: str, opened_as: str) -> tuple[str, str] | None:
+    """Returns the controller above, and its root hub's product: it has one for each generation of USB."""
+    found = re.fullmatch(r"(?:.*/devices/|(?:\.\./)*)(.*)/usb\d+(/.*|)", sysfs_path)
+    return (found[1], _read(f"{opened_as}{'/..' * found[2].count('/')}/idProduct")) if found else None
 
 
 class Hardware:
@@ -121,10 +140,14 @@ class Hardware:
 
 
 class UsbDevice(Hardware):
+    def __init__(self, directory: str, name: str, root_hubs: dict[str, tuple[str, str]]) -> None:
+        super().__init__(directory, name)
+        self._root_hubs = root_hubs
+
     def fact(self, criterion: str) -> str:
         if criterion == "port":
             return self.name
-        return self.read({"vendor": "idVendor", "product": "idProduct"}.get(criterion, criterion))
+        return self.read(_USB_FILES.get(criterion, criterion))
 
     def __str__(self) -> str:
         return f"{self.fact('vendor')}:{self.fact('product')} on port {self.name}"
@@ -133,15 +156,34 @@ class UsbDevice(Hardware):
     def node(self) -> str:
         return f"/dev/bus/usb/{self.read('busnum').zfill(3)}/{self.read('devnum').zfill(3)}"
 
-    @cached_property
+    @property
+    def is_hub(self) -> bool:
+        return self.read("bDeviceClass") == "09"
+
+    @property
     def socket(self) -> str:
         """Where it is plugged in, without the bus number, which depends on the order in which controllers start."""
-        found = re.fullmatch(r"(?:.*/devices/|(?:\.\./)*)(.*)/usb\d+(.*)", _target(self._path))
-        if not found:
-            return self.name
-        # A controller has one root hub for each generation of USB, and each counts its ports from 1.
-        root_hub = self._path + "/.." * found[2].count("/")
-        return f"{found[1]} {_read(f'{root_hub}/idProduct')} {self.name.partition('-')[2]}"
+        bus, _, hops = self.name.partition("-")
+        if bus not in self._root_hubs:
+            if not (root_hub := _root_hub(_target(self._path), self._path)):
+                return self.name
+            self._root_hubs[bus] = root_hub
+        controller, generation = self._root_hubs[bus]
+        return f"{controller} {generation} {hops}"
+
+    @property
+    def connector(self) -> str:
+        """The physical port. One for USB 3 is two sockets, which are peers, and goes by that of USB 2."""
+        socket = self.socket
+        if f" {_SUPERSPEED_ROOT_HUB} " not in socket or not _target(f"{self._path}/port/peer"):
+            return socket
+        if self.is_hub:  # It is on both at once, as two devices.
+            return socket
+        peer = os.path.realpath(f"{self._path}/port/peer")
+        port = re.search(r"/(?:usb\d+|\d+-([\d.]+))-port(\d+)$", peer)
+        if not port or not (root_hub := _root_hub(peer, peer)):
+            return socket
+        return " ".join([*root_hub, ".".join(filter(None, port.groups()))])
 
     @property
     def attributes(self) -> Attributes:
@@ -202,6 +244,27 @@ class PciFunction(Hardware):
         )
 
 
+class File(NamedTuple):
+    """What a host path leads to."""
+
+    path: str
+    """With its links resolved."""
+    type: int
+    """One of `stat.S_IF*`."""
+    number: int
+
+    @property
+    def is_node(self) -> bool:
+        return self.type in _NUMBERED
+
+
+class Origin(NamedTuple):
+    """The hardware that a node belongs to."""
+
+    owner: UsbDevice | PciFunction
+    interface: int | None = None
+
+
 class Sysfs:
     """One scan's view. Each directory is listed at most once, so a scan is linear in the number of devices."""
 
@@ -209,12 +272,15 @@ class Sysfs:
         self.root = root
         self._sys = locate("/sys", root)
         self._members: dict[str, dict[str | None, list[tuple[str, str]]]] = {}
+        self._listed: dict[str, str] = {}
+        self._directories: dict[str, tuple[str, str]] = {}
 
     @cached_property
     def usb(self) -> dict[str, UsbDevice]:
         directory = f"{self._sys}/bus/usb/devices"
-        names = sorted(filter(_USB_DEVICE.fullmatch, _names(directory)), key=natural)
-        return {name: UsbDevice(directory, name) for name in names}
+        names = sorted(filter(_USB_DEVICE.fullmatch, _names(directory)), key=_port_order)
+        root_hubs: dict[str, tuple[str, str]] = {}
+        return {name: UsbDevice(directory, name, root_hubs) for name in names}
 
     @cached_property
     def pci(self) -> dict[str, PciFunction]:
@@ -241,7 +307,12 @@ class Sysfs:
                     continue
                 found = re.search(r"^DEVNAME=(.+)", _read(f"{self._sys}/class/{name}/{entry}/uevent"), re.MULTILINE)
                 if found and entry.startswith(NODE_KINDS[kind].prefix):
-                    yield f"/dev/{found[1]}"
+                    self._listed[node := f"/dev/{found[1]}"] = target
+                    yield node
+
+    def interface(self, node: str) -> int | None:
+        """Returns the USB interface of a node that `nodes` has returned."""
+        return _interface(self._listed.get(node, ""))
 
     def _class(self, name: str) -> dict[str | None, list[tuple[str, str]]]:
         """Returns each owner's entries in a class, with where they lead."""
@@ -253,13 +324,42 @@ class Sysfs:
                 self._members[name][_owner(target)].append((target, entry))
         return self._members[name]
 
-    def behind(self, node: str) -> UsbDevice | PciFunction | None:
-        """Returns the hardware that a device file leads to."""
+    def file(self, host_path: str) -> File | None:
+        """Returns what the path leads to. A dangling link gives nothing, as no container can be made with it."""
+        directory, _, name = host_path.rpartition("/")
         try:
-            status = os.stat(locate(node, self.root))
+            if directory not in self._directories:
+                resolved = linux.resolve(directory, self.root).rstrip("/")
+                self._directories[directory] = resolved, linux.locate(directory, self.root)
+            resolved, located = self._directories[directory]
+            path, status = f"{resolved}/{name}", os.lstat(f"{located}/{name}")
+            if stat.S_ISLNK(status.st_mode):
+                path, status = linux.resolve(host_path, self.root), os.stat(linux.locate(host_path, self.root))
         except OSError:
             return None
-        if not (kind := {stat.S_IFCHR: "char", stat.S_IFBLK: "block"}.get(stat.S_IFMT(status.st_mode))):
+        return File(path, stat.S_IFMT(status.st_mode), status.st_rdev)
+
+    def origin(self, file: File) -> Origin | None:
+        """Finds a node by its number, and a plain file that stands for one in a made-up /dev by its name."""
+        if kind := _NUMBERED.get(file.type):
+            target = _target(f"{self._sys}/dev/{kind}/{os.major(file.number)}:{os.minor(file.number)}")
+        elif file.type != stat.S_IFREG or not file.path.startswith("/dev/"):
             return None
-        name = _owner(_target(f"{self._sys}/dev/{kind}/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"))
-        return (self.usb.get(name) or self.pci.get(name)) if name else None
+        elif file.path.startswith("/dev/bus/usb/"):
+            return self._usb_by_node.get(file.path)
+        elif class_name := self._classes_by_entry.get(entry := file.path.rpartition("/")[2]):
+            target = _target(f"{self._sys}/class/{class_name}/{entry}")
+        else:
+            return None
+        name = _owner(target) or ""
+        owner = self.pci.get(name) if ":" in name else self.usb.get(name) if name else None
+        return Origin(owner, _interface(target)) if owner else None
+
+    @cached_property
+    def _usb_by_node(self) -> dict[str, Origin]:
+        return {device.node: Origin(device) for device in self.usb.values()}
+
+    @cached_property
+    def _classes_by_entry(self) -> dict[str, str]:
+        directory = f"{self._sys}/class"
+        return {entry: name for name in sorted(_names(directory)) for entry in _names(f"{directory}/{name}")}

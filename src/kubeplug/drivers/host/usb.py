@@ -9,7 +9,7 @@ from kubeplug import DeviceNode, Note, name_some
 from kubeplug.drivers.host.diagnosis import MOST_NAMED, explain_hardware
 from kubeplug.drivers.host.options import Group, UsbNode, UsbSelector
 from kubeplug.drivers.host.sysfs import Sysfs, UsbDevice
-from kubeplug.drivers.host.units import Unit, group_edits, numbered_apart, selected_nodes
+from kubeplug.drivers.host.units import Member, Unit, group_edits, numbered_apart, selected_nodes
 from kubeplug.drivers.host.usb_names import UsbNames, digest
 
 
@@ -18,6 +18,7 @@ class _Match:
     device: UsbDevice
     selector: UsbSelector
     nodes: Sequence[DeviceNode]
+    members: Sequence[Member]
 
 
 def find_usb_units(group: Group, sysfs: Sysfs, names: UsbNames) -> Iterator[Unit | Note]:
@@ -32,7 +33,10 @@ def find_usb_units(group: Group, sysfs: Sysfs, names: UsbNames) -> Iterator[Unit
             if lacking := [kind for kind, paths in by_kind.items() if not paths]:
                 yield Note(f"{device} {_why_no_node(device, lacking[0], selector.interface, sysfs)}")
             else:
-                matches.append(_Match(device, selector, selected_nodes(selector, by_kind.values())))
+                nodes = selected_nodes(selector, by_kind.values())
+                paths = [node.host_path for node in nodes]
+                members = [Member(path, names.hardware(device, sysfs.interface(path)), device.name) for path in paths]
+                matches.append(_Match(device, selector, nodes, members))
     for criteria in absent:
         yield Note(explain_hardware("USB", criteria, sysfs.usb.values()))
     if group.each:
@@ -63,6 +67,8 @@ def _unit(name: str, matches: Sequence[_Match], group: Group) -> Unit:
         identity=name,
         edits=group_edits(group, numbered_apart(node for match in matches for node in match.nodes)),
         count=group.count or 1,
+        group=group,
+        members=[member for match in matches for member in match.members],
         attributes={key: value for key, value in first.items() if all(other.get(key) == value for other in others)},
     )
 

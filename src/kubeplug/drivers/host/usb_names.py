@@ -1,22 +1,46 @@
-"""IDs for USB devices that outlast replugging, new device numbers and new bus numbers."""
+"""IDs and names of hardware for USB devices, which outlast replugging, new device numbers and new bus numbers."""
 
 import hashlib
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Literal
 
 import msgspec
 
 from kubeplug import write_atomically
-from kubeplug.drivers.host.sysfs import UsbDevice
+from kubeplug.drivers.host.sysfs import Sysfs, UsbDevice
 
 log = logging.getLogger(__name__)
 
+_LONGEST_CHANGE = 30.0
+"""Seconds for which a device may be away while it loads firmware or switches its mode."""
 
-class _Serials(msgspec.Struct):
+
+class _Identity(msgspec.Struct, frozen=True, gc=False):
+    """What a device is named by."""
+
+    serial: str | None
+    socket: str
+
+
+class _Occupant(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """The device that was last on a physical port."""
+
+    vendor: str
+    product: str
+    own: _Identity
+    former: _Identity | None = None
+    """What it goes on under, if it came as another product."""
+    gone: bool = False
+    """Whether it left so long ago that another product there is another device."""
+
+
+class _Serials(msgspec.Struct, omit_defaults=True):
     """The stored format. A serial is written `<vendor>:<serial>`."""
 
     version: Literal[1]
@@ -24,26 +48,38 @@ class _Serials(msgspec.Struct):
     """For each serial, the socket of the device that is named by it."""
     shared: set[str]
     """The serials that two devices have had at once. Their owners no longer change."""
+    ports: dict[str, _Occupant] = {}
+    """The physical ports on which a group has found a device."""
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _own_serial(device: UsbDevice) -> str | None:
-    """Returns `<vendor>:<serial>`, unless the serial is missing or a whole production run's, as 0001 is."""
-    serial = device.fact("serial")
-    if any(run.startswith(serial.upper().lstrip("0")) for run in ("123456789ABCDEF", "1234567890ABCDEF")):
-        return None
-    return f"{device.fact('vendor')}:{serial}"
+def _occupant(device: UsbDevice) -> _Occupant:
+    """Describes a device. A serial that is missing or a whole production run's, as 0001 is, does not count."""
+    vendor, serial = device.read("idVendor"), device.read("serial")
+    run = serial.upper().lstrip("0")
+    is_real = not ("123456789ABCDEF".startswith(run) or "1234567890ABCDEF".startswith(run))
+    own = _Identity(f"{vendor}:{serial}" if is_real else None, device.socket)
+    return _Occupant(vendor, device.read("idProduct"), own)
+
+
+def _hardware_name(serial: str | None, port: str) -> str:
+    return "usb/" + (serial or f"port {port}").replace("%", "%25").replace("/", "%2F")
+
+
+def _is_same(first: _Occupant, second: _Occupant) -> bool:
+    return (first.vendor, first.product, first.own.serial) == (second.vendor, second.product, second.own.serial)
 
 
 class UsbNames:
     """Names a device by its serial where that tells it from the others, and else by where it is plugged in.
 
-    The product is no part of the name, since many devices change theirs when firmware or a mode is loaded.
-    A device that was here before its twin keeps its name: under a new one it would look free, and go to a second
-    pod. That depends on the past, so it is stored for the instance that follows a reload or a restart.
+    The product is no part of the name, since many devices change theirs when firmware or a mode is loaded. Some change
+    their serial and their socket with it, and go on under the identity that they had. A device that was here before
+    its twin keeps its ID. Both depend on the past, so they are stored for the instance that follows a reload or a
+    restart.
     """
 
     def __init__(self, state_directory: Path | None) -> None:
@@ -51,28 +87,101 @@ class UsbNames:
         self._serials = _Serials(1, {}, set())
         self._write_failed = False
         self._warned: set[str] = set()
+        self._left_at: dict[str, float] = {}
+        self._present: dict[str, tuple[str, _Occupant, Sequence[str]]] = {}
+        """Each observed device's physical port, description and names of hardware, by its name in sysfs."""
 
-    def observe(self, devices: Iterable[UsbDevice]) -> None:
-        """Learns which serials are unique. It reads the file each time, as two instances scan during a reload."""
-        sockets = defaultdict(list)
-        for device in devices:
-            if key := _own_serial(device):
-                sockets[key].append(device.socket)
+    @contextmanager
+    def observing(self, sysfs: Sysfs, named: Set[str | None]) -> Iterator[None]:
+        """Spans one scan. It reads the file each time, as two instances scan during a reload.
+
+        `named` has the vendors whose devices get IDs, or None for all. Others are read only once they matter.
+        """
         stored, known = self._load(), self._serials
-        owners = stored.owners | known.owners if self._write_failed else known.owners | stored.owners
-        shared = known.shared | stored.shared | {key for key, found in sockets.items() if len(found) > 1}
-        owners |= {key: found[0] for key, found in sockets.items() if key not in shared}
-        self._serials = _Serials(1, owners, shared)
+        first, second = (known, stored) if self._write_failed else (stored, known)
+        ports = dict(first.ports or second.ports)
+        self._serials = _Serials(1, second.owners | first.owners, known.shared | stored.shared, ports)
+        self._sysfs, self._named, self._present = sysfs, named, {}
+        if vendors := named | {occupant.vendor for occupant in ports.values()}:
+            self._observe(vendors)
+        self._note_departures()
+        yield
         if self._path and self._serials != stored:
             self._save(self._path)
 
     def name(self, device: UsbDevice) -> str:
-        if (key := _own_serial(device)) and self._serials.owners.get(key) == device.socket:
-            vendor, _, serial = key.partition(":")
+        _, occupant, _ = self._present[device.name]
+        identity = occupant.former or occupant.own
+        if identity.serial and self._serials.owners.get(identity.serial) == identity.socket:
+            vendor, _, serial = identity.serial.partition(":")
             if not re.fullmatch(r"[-\w.]{1,36}", serial, re.ASCII):
                 serial = f"{re.sub('[^A-Za-z0-9]+', '-', serial)[:27]}-{digest(serial)}"
             return f"usb-{vendor}-{serial}"
-        return f"usb-port-{device.name.partition('-')[2] or 0}-{digest(device.socket)}"
+        hops = identity.socket.rpartition(" ")[2].rpartition("-")[2]
+        return f"usb-port-{hops or 0}-{digest(identity.socket)}"
+
+    def hardware(self, device: UsbDevice, interface: int | None) -> Sequence[str]:
+        """Names a device that a group has found, or one interface of it, and from now on follows its port."""
+        if device.name not in self._present:
+            self._observe({device.read("idVendor")})
+        port, occupant, names = self._present[device.name]
+        if occupant.vendor and occupant.product:
+            self._serials.ports[port] = occupant
+        return names if interface is None else [f"{name}/{interface}" for name in names]
+
+    def _observe(self, vendors: Set[str | None]) -> None:
+        """Finds out who the devices of these vendors are, and then which serials are unique."""
+        devices = [usb for usb in self._sysfs.usb.values() if None in vendors or usb.read("idVendor") in vendors]
+        seen = [_occupant(device) for device in devices]
+        ports = [device.connector for device in devices]
+        occupants = [self._continued(port, occupant, seen) for port, occupant in zip(ports, seen, strict=True)]
+        counts = Counter([occupant.own.serial for occupant in occupants])
+        counts.update(each.former.serial for each in occupants if each.former and each.former.serial != each.own.serial)
+        sockets = defaultdict(list)
+        for device, port, occupant in zip(devices, ports, occupants, strict=True):
+            identity = occupant.former or occupant.own
+            names = [_hardware_name(identity.serial if counts[identity.serial] == 1 else None, port)]
+            if occupant.former:
+                names.append(_hardware_name(occupant.own.serial if counts[occupant.own.serial] == 1 else None, port))
+            self._present[device.name] = port, occupant, names
+            if port in self._serials.ports and occupant.vendor and occupant.product:
+                self._serials.ports[port] = occupant
+            if identity.serial and (None in self._named or occupant.vendor in self._named):
+                sockets[identity.serial].append(identity.socket)
+        self._serials.shared |= {serial for serial, found in sockets.items() if len(found) > 1}
+        self._serials.owners |= {key: found[0] for key, found in sockets.items() if key not in self._serials.shared}
+
+    def _continued(self, port: str, new: _Occupant, seen: Sequence[_Occupant]) -> _Occupant:
+        """Gives `new` the identity of the port's last occupant, if it is that device."""
+        old = self._serials.ports.get(port)
+        if not old or old == new or old.vendor != new.vendor:
+            return new
+        if _is_same(old, new):
+            former = old.former
+        elif old.product == new.product or old.gone or self._is_overdue(port) or self._were_moved(old, new, seen):
+            former = None
+        else:
+            former = old.former or old.own
+        return msgspec.structs.replace(new, former=None if former == new.own else former)
+
+    def _were_moved(self, old: _Occupant, new: _Occupant, seen: Sequence[_Occupant]) -> bool:
+        """Whether the old device is on another port now, and the new one was on another before."""
+        if not old.own.serial or not new.own.serial or {old.own.serial, new.own.serial} & self._serials.shared:
+            return False
+        known = self._serials.ports.values()
+        return any(_is_same(old, other) for other in seen) and any(_is_same(new, other) for other in known)
+
+    def _is_overdue(self, port: str) -> bool:
+        return port in self._left_at and monotonic() - self._left_at[port] > _LONGEST_CHANGE
+
+    def _note_departures(self) -> None:
+        """Times the empty ports, and forgets those that have been empty for long, unless they have an identity."""
+        ports, now = self._serials.ports, monotonic()
+        empty = ports.keys() - {port for port, _, _ in self._present.values()}
+        self._left_at = {port: self._left_at.get(port, now) for port in empty}
+        for port in filter(self._is_overdue, empty):
+            if (occupant := ports.pop(port)).former:
+                ports[port] = msgspec.structs.replace(occupant, gone=True)
 
     def _load(self) -> _Serials:
         try:
@@ -94,4 +203,4 @@ class UsbNames:
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
-            log.warning("%s, so a reload or a restart may give new IDs to USB devices that share a serial", problem)
+            log.warning("%s, so a reload or a restart may give some USB devices new IDs", problem)
