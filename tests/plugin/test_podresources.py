@@ -43,18 +43,18 @@ async def test_a_socket_that_opens_late_is_tried_until_it_answers_and_then_left_
         await pass_time(5)
         async with kubelet_with(pod_resources, "a"):
             await pass_time(15)
-            assert pod_resources.held.value.replicas == {RESOURCE: {"a"}}
-            questions = pod_resources.questions
+            assert [id for _, _, id in pod_resources.pods] == ["a"]
+            questions = pod_resources.asked.value
             await pass_time(HOUR)
-            assert pod_resources.questions == questions < 10
+            assert pod_resources.asked.value == questions < 10
 
 
-async def test_a_restarted_kubelet_frees_a_device_only_after_its_warm_up(pod_resources):
+async def test_a_restarted_kubelet_is_believed_only_after_its_warm_up(pod_resources):
     async with followed(pod_resources, interval=1):
         async with kubelet_with(pod_resources, "a"):
             await pass_time(5)
         async with kubelet_with(pod_resources, "b"):
             await pass_time(28)
-            assert pod_resources.held.value.replicas == {RESOURCE: {"a", "b"}}
+            assert (pod_resources.is_complete, pod_resources.restarts) == (False, 1)
             await pass_time(5)
-            assert pod_resources.held.value.replicas == {RESOURCE: {"b"}}
+            assert pod_resources.is_complete

@@ -53,7 +53,7 @@ async def dropped_stream(rig, rng):
 
 @fault()
 async def deleted_socket(rig, rng):
-    patterns = ["kp-*.sock", "soak.*.sock", *([".kubeplug/*"] if rng.random() < 0.3 else [])]
+    patterns = ["kp-*.sock", "soak.*.sock", *([".kubeplug/*.lock"] if rng.random() < 0.3 else [])]
     for pattern in patterns:
         with suppress(FileNotFoundError):
             for path in list(rig.target.socket_directory.glob(pattern)):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kubeplug.plugin.holdings.account import Account
 from kubeplug.plugin.holdings.podresources import PodResources
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
@@ -12,3 +13,4 @@ class PluginContext:
     paths: KubeletPaths
     timers: Timers
     pod_resources: PodResources
+    account: Account

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device
 from kubeplug.plugin.deviceplugin.listing import build_offers
+from kubeplug.plugin.holdings.offers import overlap_notes
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 
 
@@ -38,6 +39,7 @@ def summarise(inventories: Sequence[Inventory], dra: Collection[Inventory] = ())
         snapshot, name = inventory.snapshot.value, inventory.driver.name
         notes += [f"{name}: {note}" for note in snapshot.notes]
         problems += [f"{name}: {problem}" for problem in (snapshot.failure, *snapshot.rejections) if problem]
+    notes += overlap_notes(device for _, device in devices)
     return Findings(devices, notes, [*problems, *rejections])
 
 

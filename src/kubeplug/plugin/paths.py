@@ -1,5 +1,6 @@
 """Where the kubelet's sockets are."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,11 +48,40 @@ class KubeletPaths:
         return self.root / "pod-resources" / "kubelet.sock"
 
     @property
+    def own_directory(self) -> Path:
+        """Where the node's state is kept, for both APIs."""
+        return self.plugin_directory / OWN_DIRECTORY
+
+    def plugin_directory_on_host(self) -> Path:
+        """Returns the host's path for it, which is the kubelet's fixed one if a container has it mounted elsewhere."""
+        ours = os.fspath(self.plugin_directory)
+        if ours != os.fspath(DEFAULT_PLUGIN_DIRECTORY) and os.path.ismount(ours):
+            mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+            if not any(fields[4] == ours and ours.endswith(fields[3].rstrip("/")) for fields in mounts):
+                return DEFAULT_PLUGIN_DIRECTORY
+        return self.plugin_directory
+
+    def boot_id(self) -> str:
+        try:
+            return self.boot_id_file.read_text().strip()
+        except FileNotFoundError:
+            return ""
+
+    @property
     def registry(self) -> Path:
         return self.root / "plugins_registry"
 
     def plugin_data(self, driver: str) -> Path:
         return self.root / "plugins" / driver
+
+    def claims_directory(self, driver: str) -> Path:
+        return self.plugin_data(driver) / "claims"
+
+    def devices_lock(self, driver: str) -> Path:
+        return self.plugin_data(driver) / "devices.lock"
+
+    def driver_recipe(self, driver: str) -> Path:
+        return self.plugin_data(driver) / "driver.json"
 
     def publisher_lock(self, driver: str) -> Path:
         return self.plugin_data(driver) / "publisher.lock"
@@ -60,4 +90,4 @@ class KubeletPaths:
         """Returns `Driver.state_directory`, below a directory that `api` needs mounted writable in any case."""
         if api is Api.DRA:
             return self.plugin_data(driver) / "state"
-        return self.plugin_directory / OWN_DIRECTORY / "state" / driver
+        return self.own_directory / "state" / driver

@@ -1,9 +1,11 @@
 """Serves drivers to a kubelet: the whole of `kubeplug run`, as a block."""
 
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,10 +15,13 @@ from kubeplug.model.names import DNS_SUBDOMAIN
 from kubeplug.plugin import counters
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.deviceplugin.plugin import DevicePlugin, serve_device_plugin
+from kubeplug.plugin.deviceplugin.registration import check_plugin_directory
+from kubeplug.plugin.holdings.account import Account
 from kubeplug.plugin.holdings.podresources import PodResources
 from kubeplug.plugin.inventory.discovery import Discovery
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.plugin.retirement import Retirement
 from kubeplug.plugin.state import State
 from kubeplug.plugin.timers import Timers
 from kubeplug.system.tasks import OpenBlock, Spawn, background, hold, move_on_after
@@ -44,6 +49,7 @@ class Serving:
         context: PluginContext,
         node_name: str | None,
         connect: Callable[[], Awaitable["Cluster"]],
+        device_plugin: DevicePlugin,
         inventory_tasks: Spawn,
         socket_tasks: Spawn,
     ) -> None:
@@ -53,7 +59,14 @@ class Serving:
         self._inventory_tasks = inventory_tasks
         self._socket_tasks = socket_tasks
         self._served: list[_Served] = []
-        self._device_plugin: DevicePlugin | None = None
+        self._device_plugin = device_plugin
+        self._retirement = Retirement(
+            context, connect, partial(_node_name, node_name), lambda: self.inventories, socket_tasks
+        )
+        self.account = context.account
+        self.account.is_settled = lambda: (
+            bool(self._served) and all(each.snapshot.value.attempted for each in self.inventories)
+        )
 
     @property
     def inventories(self) -> Sequence[Inventory]:
@@ -65,9 +78,23 @@ class Serving:
 
     def states(self) -> dict[str, State]:
         """How each device plugin's resource, and each DRA driver, stands with the kubelet."""
-        registrations = self._device_plugin.registrations if self._device_plugin else {}
-        states = {name: registration.state.value for name, registration in registrations.items()}
+        registrations = self._device_plugin.registrations.items()
+        states = {name: each.state.value for name, each in registrations if not each.is_placeholder}
         return states | {plugin.name: plugin.state for plugin in self.dra}
+
+    def left_out(self) -> dict[str, tuple[int, int]]:
+        """By resource, how many of the devices that were found the API cannot serve, and how many were found."""
+        found, left_out = Counter[str](), Counter[str]()
+        for served in self._served:
+            has_rejections = (
+                served.dra.value.pool.value.catalog.rejections
+                if served.dra
+                else any(self._device_plugin.rejections.values())
+            )
+            for device in served.inventory.value.snapshot.value.devices if has_rejections else ():
+                found[device.resource] += 1
+                left_out[device.resource] += not self.account.is_offered(device)
+        return {resource: (count, found[resource]) for resource, count in left_out.items() if count}
 
     def describe(self) -> str:
         return "serving " + ", ".join(f"{served.driver.name} ({served.api})" for served in self._served)
@@ -119,23 +146,31 @@ class Serving:
             served.driver = successor.driver
             served.inventory.value.hand_over(successor)
         self._served = wanted
-        if self._device_plugin:
-            self._device_plugin.serve([served.inventory.value for served in wanted if served.api is Api.DEVICE_PLUGIN])
+        retiring = [(served.dra, served.inventory) for served in removed if served.dra]
+        for plugin, _ in retiring:
+            plugin.value.withdraw()
+        self._device_plugin.serve([served.inventory.value for served in wanted if served.api is Api.DEVICE_PLUGIN])
+        names = {served.driver.name for served in wanted if served.api is Api.DRA}
+        self._retirement.serve_all_but(names | {plugin.value.name for plugin, _ in retiring})
+        for started in self.dra:
+            started.start()
         for served in removed:
+            if served.dra and served.driver.name not in names:
+                await self._retirement.retire(served.dra, served.inventory)
+                continue
             if served.dra:
-                if all(plugin.name != served.driver.name for plugin in self.dra):
-                    served.dra.value.warn_of_stranded_pods()
                 await served.dra.release()
             await served.inventory.release()
+        self._retirement.serve_all_but(names)
 
     async def _open_sockets(self, served: _Served, undo: AsyncExitStack) -> None:
-        if served.api is Api.DEVICE_PLUGIN and self._device_plugin is None:
-            self._device_plugin = (await hold(serve_device_plugin(self._context), self._socket_tasks)).value
-        elif served.api is Api.DRA and served.dra is None:
+        if served.api is Api.DEVICE_PLUGIN:
+            check_plugin_directory(self._context.paths.plugin_directory)
+        elif served.dra is None:
             from kubeplug.plugin.dra.plugin import serve_dra
 
             node = _node_name(self._node_name)
-            serving = serve_dra(served.inventory.value, self._context, await self._connect(), node)
+            serving = serve_dra(served.driver.name, served.inventory.value, self._context, await self._connect(), node)
             served.dra = await _hold_undoably(serving, self._socket_tasks, undo)
 
 
@@ -193,13 +228,15 @@ async def serve_drivers(
         return cluster
 
     timers = timers or Timers()
-    context = PluginContext(paths, timers, PodResources(paths, timers))
+    pod_resources = PodResources(paths, timers)
+    context = PluginContext(paths, timers, pod_resources, Account(paths, timers, pod_resources))
     async with (
         AsyncExitStack() as connections,
-        background(context.pod_resources.run()) as inventory_tasks,
+        background(pod_resources.run(), context.account.run()) as inventory_tasks,
         background() as socket_tasks,
     ):
-        serving = Serving(context, node_name, connect_once, inventory_tasks, socket_tasks)
+        device_plugin = (await hold(serve_device_plugin(context), socket_tasks)).value
+        serving = Serving(context, node_name, connect_once, device_plugin, inventory_tasks, socket_tasks)
         await serving.update(list(drivers))
         yield serving
 

@@ -24,7 +24,13 @@ class Timers:
     """How long the first device lists wait for it."""
     pod_resources_poll: float = 10.0
     pod_resources_hurry: float = 1.0
-    """The same while a DRA driver withholds a device, or has lost the kubelet."""
+    """The same while a device is withheld, or a DRA driver has lost the kubelet."""
+    grant: float = 0.5
+    """From an Allocate's reply until the kubelet is sure to show that grant."""
+    kubelet_checkpoint: float = 5.0
+    """How long the kubelet's checkpoint alone vouches for an orphan after it was last written."""
+    forgotten_claims: float = 60.0
+    """Between looks for claims that are in the way, and that the kubelet will never unprepare."""
     kubelet_warm_up: float = 30.0
 
     # The device plugin API.

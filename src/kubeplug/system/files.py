@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 Identity = tuple[int, int]
+Stamp = tuple[int, int, int]
 
 
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
@@ -55,6 +56,15 @@ def identity(file: Path | int) -> Identity | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def stamp(file: Path | str) -> Stamp | None:
+    """Returns its inode, its size and the time of its last change, which differ after any write."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class PinnedFile:

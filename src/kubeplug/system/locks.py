@@ -100,3 +100,14 @@ def _try_lock_byte(file: FileIO, offset: int) -> bool:
             raise
         return False
     return True
+
+
+def is_locked(path: Path) -> bool:
+    """Whether somebody holds a `FileLock` on it. Asking makes no file, and no event that a watch would report."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

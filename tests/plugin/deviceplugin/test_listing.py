@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from kubeplug import Choice, Edits, Health, Note
 from kubeplug.model.dra_names import dns_label
-from kubeplug.plugin.deviceplugin.listing import Listing, Offer, listed_bytes
+from kubeplug.plugin.deviceplugin.listing import Listing, listed_bytes
 from kubeplug.plugin.deviceplugin.resource import complete_choice
+from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.waiting import eventually

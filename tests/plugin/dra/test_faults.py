@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from kubeplug import Api, Health
+from kubeplug import Health
 from kubeplug.cluster.api import EVENTS, RESOURCE_CLAIMS, RESOURCE_SLICES, Listing
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.state import Phase
@@ -212,13 +212,6 @@ async def test_a_broken_successor_takes_no_calls_from_the_instance_that_works(ri
         assert rig.sockets() == {old.path}
         driver.broken = False
         await eventually(lambda: len(rig.sockets()) == 2)
-
-
-async def test_a_reload_that_strands_claims_names_them(rig, caplog):
-    async with rig.run(Scripted(card("a"))) as peer:
-        await peer.prepare(await rig.claim("held", "a"))
-        await peer.serving.update([(Scripted(card("a")), Api.DEVICE_PLUGIN)])
-    assert "default/held cannot end" in caplog.text
 
 
 async def test_an_id_that_two_resources_share_hides_no_event(rig):

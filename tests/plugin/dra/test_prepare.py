@@ -263,3 +263,15 @@ async def test_a_repeat_does_not_wait_for_the_hook_of_another_replica(rig):
         assert (await peer.prepare(done)).devices
         driver.gates["r"].set()
         await slow
+
+
+async def test_a_claim_does_not_get_a_name_that_has_passed_to_another_resource(rig):
+    async with rig.run(driver := Hooked(card("a", "example.com/ro"), card("a", "example.com/rw"))) as peer:
+        claim = await rig.claim("c", "a")
+        body = await rig.cluster.get(RESOURCE_CLAIMS, "c", namespace="default")
+        body["spec"]["devices"]["requests"] = [{"name": "main", "exactly": {"deviceClassName": "ro.example.com"}}]
+        await rig.cluster.update(RESOURCE_CLAIMS, body)
+        driver.set(card("a", "example.com/rw"))
+        await rig.until_published("a")
+        assert "was allocated as example.com/ro" in (await peer.prepare(claim)).error
+    assert driver.calls == []

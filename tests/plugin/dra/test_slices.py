@@ -11,7 +11,9 @@ from kubeplug.model.dra_names import dns_label
 from kubeplug.model.names import DNS_LABEL
 from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.validation import Features
-from tests.plugin.dra.rig import DRIVER, NODE, Hooked
+from kubeplug.wire.client import dial
+from tests.plugin.dra.rig import DRIVER, NODE, Hooked, Peer
+from tests.support.clock import pass_time
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.waiting import eventually
 
@@ -297,3 +299,12 @@ async def test_an_allocated_partition_stays_published_when_sick_or_gone(rig, apa
         assert any("sharedCounters" in found["spec"] for found in rig.slices())
         await peer.unprepare(claim)
         await rig.until_published()
+
+
+async def test_the_first_slices_wait_until_the_kubelet_has_registered_the_driver(rig):
+    async with rig.serving(Scripted(card("a"))):
+        await pass_time(60)
+        assert rig.slices() == []
+        async with dial(*rig.sockets()) as connection:
+            await Peer(connection, None, None).notify()
+        await rig.until_published("a")

@@ -173,6 +173,7 @@ async def test_a_released_device_leaves_the_variables_that_the_first_release_joi
         replies = await prepare(peer, shared, own)
     path = rig.checkpoints / f"{shared.uid}.outcome"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"joined": {"main": {"CARDS": "b,a"}}}))
+    shutil.rmtree(rig.paths.cdi_directory)
     async with rig.run(Hooked(*cards("a", "b"))) as peer:
         assert outcomes(rig, replies, "shared") == {"ab"}
         await peer.unprepare(own)

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kubeplug.daemon.reload import Reloader
-from kubeplug.model.device import Health
+from kubeplug.driver import Api
+from kubeplug.model.device import Device, Health
 from kubeplug.plugin import counters
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import Phase
@@ -33,6 +34,11 @@ def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any, 
     return family
 
 
+def _told_health(device: Device, api: Api) -> Health:
+    is_tainted = api is Api.DEVICE_PLUGIN and any(taint.effect != "None" for taint in device.taints)
+    return Health.UNHEALTHY if is_tainted and device.health is Health.HEALTHY else device.health
+
+
 class Metrics(Collector):
     def __init__(self, serving: Serving, reloader: Reloader) -> None:
         self._serving = serving
@@ -53,21 +59,46 @@ class Metrics(Collector):
         )
 
     def _devices(self) -> Iterator[Metric]:
-        devices = [device for inventory in self._serving.inventories for device in inventory.snapshot.value.devices]
-        self._resources |= dict.fromkeys(device.resource for device in devices)
-        by_health = Counter({(resource, health): 0 for resource in self._resources for health in Health})
-        replicas = Counter(dict.fromkeys(self._resources, 0))
-        for device in devices:
-            by_health[device.resource, device.health] += 1
-            replicas[device.resource] += device.replica_count
-        unwell = ((device.resource, device.id, device.health) for device in devices if device.health != Health.HEALTHY)
-        named = dict.fromkeys(islice(unwell, _MOST_NAMED_DEVICES), 1)
+        account, left_out = self._serving.account, self._serving.left_out()
+        by_health, replicas, unwell, withheld = Counter[tuple[str, Health]](), Counter[str](), [], []
+        for plugin, table in account.tables.items():
+            waiting = account.withheld.get(plugin, {})
+            for (resource, id), (offer, ids) in table.devices.items():
+                health = _told_health(offer.device, table.api)
+                holders = {
+                    holding.pod or holding.holder for each in ids if waiting for holding in waiting.get(each, ())
+                }
+                by_health[resource, Health.UNHEALTHY if ids.keys() <= waiting.keys() else health] += 1
+                replicas[resource] += len(ids)
+                unwell += [(resource, id, health)] * (health is not Health.HEALTHY)
+                withheld += [(resource, id, holder) for holder in sorted(holders)]
+            gone = {
+                (holding.resource, holding.device or holding.id) for holding in account.gone.get(plugin, {}).values()
+            }
+            for resource, id in sorted(
+                gone - table.devices.keys()
+            ):  # The kubelet is told of these while pods hold them.
+                by_health[resource, Health.UNHEALTHY] += 1
+                unwell.append((resource, id, Health.UNHEALTHY))
+        self._resources |= dict.fromkeys([*(resource for resource, _ in by_health), *left_out])
+        by_health.update({(resource, health): 0 for resource in self._resources for health in Health})
+        replicas.update(dict.fromkeys(self._resources, 0))
+        named = dict.fromkeys(unwell[:_MOST_NAMED_DEVICES], 1)
+        omitted = {resource: left_out.get(resource, (0, 0))[0] for resource in self._resources}
         allocations = dict.fromkeys(self._resources, 0) | counters.ALLOCATIONS
         restarts = {resource: max(0, counters.REGISTRATIONS[resource] - 1) for resource in self._resources}
 
-        yield _gauge("kubeplug_devices", "Devices that are present.", "resource health", by_health)
+        yield _gauge("kubeplug_devices", "Devices that the kubelet is told of.", "resource health", by_health)
         yield _gauge("kubeplug_replicas", "Their replicas, healthy or not.", "resource", replicas)
         yield _gauge("kubeplug_unhealthy_device", "1 for each that is not Healthy.", "resource device health", named)
+        yield _gauge(
+            "kubeplug_withheld_device",
+            "1 for each pod that a device waits for.",
+            "resource device holder",
+            dict.fromkeys(withheld[:_MOST_NAMED_DEVICES], 1),
+        )
+        yield _gauge("kubeplug_devices_left_out", "Devices that the API in use cannot serve.", "resource", omitted)
+        yield _gauge("kubeplug_holdings_saved", "0 while the account cannot be written.", "", {(): not account.problem})
         yield _counter("kubeplug_allocations", "Grants to containers or claims.", "resource", allocations)
         yield _gauge("generic_device_plugin_devices", "As kubeplug_replicas.", "resource", replicas)
         yield _counter("generic_device_plugin_allocations", "As kubeplug_allocations_total.", "resource", allocations)

@@ -29,6 +29,11 @@ def routes(serving: Serving, reloader: Reloader) -> Routes:
 
     def ready() -> Page:
         reasons = [*reloader.load_failures, *reasons_not_ready(serving.inventories, serving.states())]
+        reasons += [
+            f"{resource}: all of its devices are left out; the log says why"
+            for resource, (left_out, found) in serving.left_out().items()
+            if left_out == found
+        ]
         return _verdict(reasons)
 
     def alive() -> Page:

@@ -9,16 +9,13 @@ from itertools import accumulate
 
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device, Health
+from kubeplug.plugin.holdings.account import Withheld
+from kubeplug.plugin.holdings.availability import why_withheld
+from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.hooks import uncarried_edit
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    device: Device
-    inventory: Inventory
 
 
 @dataclass(frozen=True)
@@ -29,9 +26,11 @@ class Listing:
     """By replica ID."""
     vanished: Sequence[str] = ()
     """IDs that are gone but may be held by a pod, whose status would read Healthy if they were dropped."""
-    withheld: Set[str] = frozenset()
-    """Offered IDs that a pod holds through DRA."""
+    withheld: Withheld = field(default_factory=dict)
+    """Offered IDs whose hardware a pod holds under another ID."""
     pre_start: bool = False
+    repeats: int = 0
+    """Raising it has the same list sent again."""
 
     def is_healthy(self, id: str) -> bool:
         if id not in self.offers or id in self.withheld:
@@ -43,7 +42,7 @@ class Listing:
         if id not in self.offers:
             return "it is gone"
         if id in self.withheld:
-            return "a pod holds it through DRA"
+            return why_withheld(self.withheld[id])
         device = self.offers[id].device
         return device.message or ", ".join(_taints(device)) or "its driver gave no reason"
 

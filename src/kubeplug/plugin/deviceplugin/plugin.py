@@ -1,26 +1,31 @@
-"""Follows the inventories, and gives each resource its registration when it first appears."""
+"""Follows the inventories and the account, and gives each resource its registration when it first appears."""
 
 import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from glob import escape
+from typing import NoReturn
 
-from kubeplug.driver import has_hook
+from kubeplug.driver import Api, has_hook
+from kubeplug.errors import ConfigError
 from kubeplug.plugin.context import PluginContext
-from kubeplug.plugin.deviceplugin.holders import Holders
-from kubeplug.plugin.deviceplugin.listing import Listing, Offer, candidates_by_resource, select_offers
+from kubeplug.plugin.deviceplugin.listing import Listing, candidates_by_resource, select_offers, vanished_that_fit
 from kubeplug.plugin.deviceplugin.quirks import audit
-from kubeplug.plugin.deviceplugin.registration import ResourceRegistration, check_plugin_directory
+from kubeplug.plugin.deviceplugin.registration import ResourceFiles, ResourceRegistration, check_plugin_directory
 from kubeplug.plugin.deviceplugin.resource import Resource
-from kubeplug.plugin.holdings.podresources import Follower
+from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.paths import OWN_DIRECTORY
+from kubeplug.plugin.state import Phase
 from kubeplug.system.latest import Signal
-from kubeplug.system.tasks import Spawn, background
+from kubeplug.system.locks import is_locked
+from kubeplug.system.tasks import Spawn, background, first_of
 from kubeplug.system.watch import on_change
+from kubeplug.wire.rpc import RpcError
 
 log = logging.getLogger(__name__)
 
@@ -30,35 +35,42 @@ class DevicePlugin:
 
     def __init__(self, context: PluginContext, spawn: Spawn) -> None:
         self.registrations: dict[str, ResourceRegistration] = {}
-        self._resources: dict[str, Resource] = {}
-        self._followers: dict[Inventory, asyncio.Task[None]] = {}
+        self.rejections: dict[str, list[str]] = {}
+        """By resource, why devices are left out."""
         self._context = context
-        self._directory_changes = Signal()
-        self._holders = Holders(self._resources, context)
-        self._candidates: dict[str, list[Offer]] = {}
-        self._rejections: dict[str, list[str]] = {}
+        self._account = context.account
         self._spawn = spawn
-        directory = escape(os.fspath(context.paths.plugin_directory))
-        spawn(on_change([f"{directory}/*.sock", f"{directory}/{OWN_DIRECTORY}/*.lock"], self._directory_changes.fire))
-        spawn(audit(self.registrations.values(), context, self._directory_changes))
+        self._followers: dict[Inventory, asyncio.Task[None]] = {}
+        self._candidates: dict[str, list[Offer]] = {}
+        self._placeholders: dict[str, asyncio.Task[NoReturn]] = {}
+        self._directory_changes = Signal()
+        self._is_watching = False
+        spawn(self._account.changed.on_change(self._publish))
+        spawn(self._account.wants_checkpoint.on_change(self._list_again))
+        spawn(self._keep_placeholders())
 
     def serve(self, inventories: Sequence[Inventory]) -> None:
         """Replaces the set of drivers. A resource that has lost all of them stays registered, with no devices."""
         before = self._followers
         self._followers = {new: before.get(new) or self._spawn(self._follow(new)) for new in inventories}
+        if inventories:
+            self._start_watching()
         if removed := before.keys() - self._followers.keys():
             for inventory in removed:
                 before[inventory].cancel()
             self._refresh()
 
-    def _on_poll(self) -> None:
-        self._holders.apply_answer()
-        self._add_held_resources()
+    def _start_watching(self) -> None:
+        if not self._is_watching:
+            self._is_watching, directory = True, escape(os.fspath(self._context.paths.plugin_directory))
+            patterns = [f"{directory}/*.sock", f"{directory}/{OWN_DIRECTORY}/*.lock"]
+            self._spawn(on_change(patterns, self._directory_changes.fire))
+            self._spawn(audit(self.registrations.values(), self._context, self._directory_changes))
 
     async def _follow(self, inventory: Inventory) -> None:
         # The first lists should know what pods hold, but must not wait long for it.
-        await self._context.pod_resources.answered.changed_from(0, self._context.timers.pod_resources_first_answer)
-        await inventory.snapshot.on_change(self._refresh)
+        await self._context.pod_resources.asked.changed_from(0, self._context.timers.pod_resources_first_answer)
+        await inventory.discovered.on_change(self._refresh)
 
     def _refresh(self) -> None:
         before, self._candidates = self._candidates, candidates_by_resource(self._followers)
@@ -66,40 +78,97 @@ class DevicePlugin:
             if (candidates := self._candidates.get(name, [])) == before.get(name):
                 continue
             offers, rejections = select_offers(candidates)
-            for rejection in fresh(self._rejections.get(name, ()), rejections):
+            for rejection in fresh(self.rejections.get(name, ()), rejections):
                 log.error("%s", rejection, extra={"resource": name})
-            self._rejections[name] = rejections
-            if offers and name not in self._resources:
-                self._add_resource(name)
-            if name in self._resources:
-                self._publish(self.registrations[name], offers)
-        self._add_held_resources()
+            self.rejections[name] = rejections
+            if offers or name in self.registrations:
+                self._account.offer(Api.DEVICE_PLUGIN, name, offers)
+            if offers:
+                self._register(name)
+        self._account.refresh()
+        self._publish()
 
-    def _add_held_resources(self) -> None:
-        """Registers resources that have no device, but a pod that must learn that its device is gone."""
-        for inventory in self._followers:
-            for name in inventory.snapshot.value.awaited - self._resources.keys() - self._candidates.keys():
-                if name in self._context.pod_resources.held.value.replicas:
-                    self._add_resource(name)
-                    self._publish(self.registrations[name], {})
+    def _publish(self) -> None:
+        """Lists what is offered, less what is withheld, and with what is gone but held."""
+        account = self._account
+        for name in {name for inventory in self._followers for name in inventory.snapshot.value.awaited}:
+            if (Api.DEVICE_PLUGIN, name) in account.gone and name not in self._candidates:
+                self._register(name)  # It has no device, but a pod that must learn that its device is gone.
+        for name, registration in self.registrations.items():
+            plugin, old = (Api.DEVICE_PLUGIN, name), registration.resource.listing.value
+            offers, withheld = account.tables[plugin].offers, account.withheld.get(plugin, {})
+            gone = account.gone.get(plugin, {}).keys()
+            if offers is old.offers and withheld == old.withheld and gone == set(old.vanished):
+                continue
+            new = Listing(offers, withheld=withheld, repeats=old.repeats)
+            pre_start = old.pre_start or any(has_hook(driver, "before_start") for driver in new.drivers)
+            registration.resource.listing.set(replace(new, vanished=vanished_that_fit(gone, new), pre_start=pre_start))
+            if pre_start and not old.pre_start:  # The kubelet reads the options only when we register.
+                registration.renew("a driver with a before_start hook has joined the resource")
 
-    def _add_resource(self, name: str) -> None:
-        resource = self._resources[name] = Resource(name, self._context.timers)
-        self.registrations[name] = ResourceRegistration(resource, self._context, self._directory_changes)
-        self._spawn(self.registrations[name].run())
+    def _list_again(self) -> None:
+        listings = [
+            each.resource.listing for each in self.registrations.values() if each.state.value.phase is Phase.REGISTERED
+        ]
+        if listing := min(listings, key=lambda listing: len(listing.value.offers), default=None):
+            listing.set(replace(listing.value, repeats=listing.value.repeats + 1))
 
-    def _publish(self, registration: ResourceRegistration, offers: dict[str, Offer]) -> None:
-        old = registration.resource.listing.value
-        pre_start = old.pre_start or any(has_hook(driver, "before_start") for driver in Listing(offers).drivers)
-        self._holders.publish(registration.resource, Listing(offers, pre_start=pre_start))
-        if pre_start and not old.pre_start:  # The kubelet reads the options only when we register.
-            registration.renew("a driver with a before_start hook has joined the resource")
+    def _register(self, name: str, *, as_placeholder: bool = False) -> None:
+        if name not in self.registrations:
+            if (Api.DEVICE_PLUGIN, name) not in self._account.tables:
+                self._account.offer(Api.DEVICE_PLUGIN, name, {})
+            resource = Resource(name, self._context)
+            registration = self.registrations[name] = ResourceRegistration(
+                resource, self._context, self._directory_changes
+            )
+            registration.is_placeholder, task = as_placeholder, self._spawn(registration.run())
+            if as_placeholder:
+                self._placeholders[name] = task
+        elif self._placeholders.pop(name, None):
+            self.registrations[name].is_placeholder = False
+            self.registrations[name].renew("it has devices again")
+
+    async def _keep_placeholders(self) -> NoReturn:
+        """Registers what pods hold and nobody serves; see "A held resource with no plugin" in `quirks`."""
+        context = self._context
+        while True:
+            seen = self._account.changed.value, self._directory_changes.value
+            wanted = self._unserved_resources()
+            for name in self._placeholders.keys() - wanted:
+                self._placeholders.pop(name).cancel()
+                del self.registrations[name]
+                self._account.withdraw(Api.DEVICE_PLUGIN, name)
+            if wanted - self.registrations.keys() and self._account.is_settled():
+                with suppress(RpcError, ConfigError):
+                    check_plugin_directory(context.paths.plugin_directory)
+                    served = await context.pod_resources.allocatable_resources()
+                    for name in self._unserved_resources() - served - self.registrations.keys():
+                        self._register(name, as_placeholder=True)
+                    self._publish()
+            pause = context.timers.pod_resources_poll if wanted - self.registrations.keys() else None
+            waits = [self._account.changed.changed_from(seen[0], pause)]
+            if any(api is Api.DEVICE_PLUGIN for api, _ in self._account.gone):
+                waits += [
+                    self._directory_changes.changed_from(seen[1]),
+                    context.pod_resources.asked.changed_from(context.pod_resources.asked.value),
+                ]
+            await first_of(*waits)
+
+    def _unserved_resources(self) -> set[str]:
+        """Returns the held resources that kubeplug has served, or serves through DRA, and no instance has locked."""
+        account, directory, found = self._account, self._context.paths.plugin_directory, set()
+        for (api, name), gone in account.gone.items():
+            if api is Api.DEVICE_PLUGIN and (name in self._placeholders or name not in self.registrations):
+                claimed = (key[0] for table in account.tables.values() if table.api is Api.DRA for key in table.devices)
+                if any(holding.driver for holding in gone.values()) or name in claimed:
+                    self._start_watching()
+                    if not is_locked(ResourceFiles(directory, name).lock):
+                        found.add(name)
+        return found
 
 
 @asynccontextmanager
 async def serve_device_plugin(context: PluginContext) -> AsyncIterator[DevicePlugin]:
-    check_plugin_directory(context.paths.plugin_directory)
+    """With no driver and no held resource, it touches nothing."""
     async with background() as spawn:
-        plugin = DevicePlugin(context, spawn)
-        with context.pod_resources.followed_by(Follower(plugin._on_poll, plugin._holders.poll_interval)):
-            yield plugin
+        yield DevicePlugin(context, spawn)

@@ -14,6 +14,11 @@ connected, and can go on believing that. Each registration therefore has a socke
 
 A held device that is not listed (all releases; `UpdateAllocatedResourcesStatus` in manager.go). Its pod's status reads
 Healthy, so a vanished device stays listed, as Unhealthy, while a pod holds it.
+
+A held resource with no plugin (up to 1.37; `callPreStartContainerIfNeeded` in manager.go, and kubernetes#141426). Five
+minutes after a resource's plugin has gone, each container that holds it fails to restart, with "endpoint not found in
+cache". So does each new pod whose `limits` DRA now serves under that name. While pods hold such a resource, a
+placeholder with nothing allocatable stays registered for it.
 """
 
 import asyncio

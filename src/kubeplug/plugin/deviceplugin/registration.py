@@ -23,7 +23,7 @@ from kubeplug.plugin.paths import OWN_DIRECTORY
 from kubeplug.plugin.state import Phase, State
 from kubeplug.system.files import PinnedFile, is_dead_mount
 from kubeplug.system.latest import Latest, Signal
-from kubeplug.system.locks import FileLock
+from kubeplug.system.locks import FileLock, is_locked
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of, move_on_after
 from kubeplug.wire import methods
@@ -90,6 +90,8 @@ class ResourceRegistration:
         self.resource = resource
         self.state = Latest(State(Phase.WAITING, "starting"))
         self.registrations = 0
+        self.is_placeholder = False
+        """Whether it takes no lock, and so gives way to any instance that has devices for the resource."""
         self._context = context
         self._directory = directory
         self._kubelet_socket = directory / methods.KUBELET_SOCKET
@@ -145,11 +147,13 @@ class ResourceRegistration:
         if self._lock.held:
             return True
         may_serve = self._may_serve()
-        if self._lock.held:
+        if self._lock.held or (may_serve and self.is_placeholder and not self.registrations):
             self._files.remove_stale_sockets()
         return may_serve
 
     def _may_serve(self) -> bool:
+        if self.is_placeholder:
+            return not is_locked(self._lock.path)
         try:
             return self._lock.try_acquire()
         except OSError as error:

@@ -13,9 +13,9 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Choice, Grant
 from kubeplug.model.text import name_some
+from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.deviceplugin.listing import Listing
 from kubeplug.plugin.inventory.inventory import Inventory
-from kubeplug.plugin.timers import Timers
 from kubeplug.system.latest import Latest
 from kubeplug.wire.rpc import RpcError, Status
 
@@ -25,26 +25,27 @@ log = logging.getLogger(__name__)
 class Resource:
     """One extended resource. It outlives its sockets, so a kubelet's restart interrupts no hook."""
 
-    def __init__(self, name: str, timers: Timers) -> None:
+    def __init__(self, name: str, context: PluginContext) -> None:
         self.name = name
         self.listing = Latest(Listing())
-        self.granted: set[str] = set()
-        """The IDs that this process has handed out. The kubelet never says when they come back."""
-        self._timers = timers
+        self._account = context.account
+        self._timers = context.timers
         self._troubled: set[str] = set()
         """Devices whose last hook failed or outlasted its caller. Picking one first would fail pod after pod."""
 
     async def allocate(self, ids: Sequence[str]) -> Edits:
-        """Checks that the IDs are on offer, has each driver prepare its own, and merges what the container gets."""
+        """Checks that the IDs are free, has each driver prepare its own, merges the edits, and records the grant."""
+        grants, table = self._grants(ids, healthy_only=True), self._account.tables[Api.DEVICE_PLUGIN, self.name]
+        await self._account.require_free(table, ids)
         parts = []
-        for inventory, grant in self._grants(ids, healthy_only=True).items():
+        for inventory, grant in grants.items():
             if has_hook(inventory.driver, "prepare"):
                 prepare = partial(inventory.prepare, grant, Api.DEVICE_PLUGIN)
                 parts.append(await self._run_hook(inventory, "prepare", grant, prepare))
             else:
                 parts.append(grant.edits)
-        edits = Edits.merge(parts)
-        self.granted.update(ids)
+        edits = self._account.record(table, ids, Edits.merge(parts))
+        await self._account.require_free(table, ids)
         return edits
 
     async def before_start(self, ids: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.model.text import name_some
 from kubeplug.plugin.counters import ALLOCATIONS, counted_unary
 from kubeplug.plugin.deviceplugin.resource import Resource
+from kubeplug.plugin.holdings.account import DeviceWithheld
 from kubeplug.wire import methods
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import RpcError, Status
@@ -49,9 +50,9 @@ class DevicePluginService:
         try:
             sent = None
             async for listing in self._resource.listing.follow():
-                # The kubelet rewrites its checkpoint for every message, so repeats are not sent.
-                if (message := listing.message) != sent:
-                    await send(sent := message)
+                # The kubelet rewrites its checkpoint for every message, so a repeat is sent only to that end.
+                if sent != (sent := (listing.message, listing.repeats)):
+                    await send(listing.message)
         finally:
             if is_kubelet:
                 self.stream_ended.set()
@@ -91,7 +92,8 @@ class DevicePluginService:
         except KubeplugError as error:
             name = self._resource.name
             log.error("%s: %s of %s failed: %s", name, call, name_some(ids), error, extra={"resource": name})
-            raise RpcError(error.status if isinstance(error, RpcError) else Status.INTERNAL, str(error)) from error
+            status = Status.FAILED_PRECONDITION if isinstance(error, DeviceWithheld) else Status.INTERNAL
+            raise RpcError(error.status if isinstance(error, RpcError) else status, str(error)) from error
 
 
 def container_edits(edits: Edits) -> pb.ContainerEdits:

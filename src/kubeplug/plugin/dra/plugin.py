@@ -1,60 +1,86 @@
 """One driver, served through DRA: ties discovery, the claims, the slices and the socket together."""
 
+import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kubeplug.cluster.api import Cluster
+from kubeplug.driver import Api
 from kubeplug.errors import ConfigError, KubeplugError, describe
-from kubeplug.model.text import name_some
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.dra import quirks
+from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
+from kubeplug.plugin.dra.claims.following import SpecKeeper
 from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.health import report_events
 from kubeplug.plugin.dra.leader import Leadership
-from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, held_through_device_plugin, with_vanished
+from kubeplug.plugin.dra.memory import DriverMemory
+from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, with_vanished, with_withheld
 from kubeplug.plugin.dra.registration import DraRegistration
 from kubeplug.plugin.dra.service import DraService
 from kubeplug.plugin.dra.slices.publisher import Publisher
+from kubeplug.plugin.holdings.availability import why_withheld
+from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.holdings.podresources import Follower
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.inventory.snapshot import Snapshot
-from kubeplug.plugin.logs import DriverLog, claim_text
+from kubeplug.plugin.logs import DriverLog
 from kubeplug.plugin.state import Phase, State
 from kubeplug.system.files import is_dead_mount
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.tasks import Spawn, background
 
 log = logging.getLogger(__name__)
 
 
 class DraPlugin:
-    """Made by `serve_dra`. Every instance answers the kubelet, and the one that holds the lock publishes."""
+    """Made by `serve_dra`. Every instance answers the kubelet, and the one that holds the lock publishes.
 
-    def __init__(self, inventory: Inventory, context: PluginContext, cluster: Cluster, node: str) -> None:
+    A retired one only sees its claims to their end: it offers nothing, takes no lock and publishes nothing.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        checkpoint: Checkpoint,
+        context: PluginContext,
+        cluster: Cluster,
+        node: str,
+        *,
+        is_retired: bool,
+    ) -> None:
         paths, timers = context.paths, context.timers
         self.inventory = inventory
-        self.name = name = inventory.driver.name
+        self.name = name = checkpoint.driver
         self.pool = Latest(Pool(Catalog()))
+        self.preparer = Preparer(inventory, checkpoint, self._catalog, context, cluster, node)
+        self.preparer.is_retired = is_retired
         self._log = DriverLog(log, name)
         self._context = context
+        self._account = context.account
         self._cluster = cluster
         self._node = node
+        self._checkpoint = checkpoint
+        self._memory = DriverMemory(paths, name)
         self._built: tuple[Snapshot | None, Catalog] = None, Catalog()
         self._checkpoint_problem: str | None = None
         self._standing_by = self._registering = False
+        self._may_start = asyncio.Event()
+        self._specs_due = Signal()
         self._leadership = Leadership(name, paths.publisher_lock(name))
-        self._preparer = Preparer(inventory, self._catalog, context, cluster, node)
-        self._checkpoint = self._preparer.checkpoint
+        self._specs = SpecKeeper(self.preparer, inventory, self._catalog, context.account)
         repeats = quirks.RepeatedPrepares(cluster, node, context.pod_resources)
-        self._service = DraService(name, node, self._preparer, repeats, self.pool, timers)
-        self._registration = DraRegistration(name, paths.registry, self._service, timers)
+        self.service = DraService(name, node, self.preparer, repeats, self.pool, timers)
+        self._registration = DraRegistration(name, paths.registry, self.service, timers)
         self._publisher = Publisher(cluster, name, node, self.pool, self._registration.registrations, timers)
-        self._preparer.cdi.check()
-        for needed in paths.registry, self._checkpoint.directory:
+        if not is_retired:
+            self.preparer.cdi.check()
+        for needed in paths.registry, checkpoint.directory:
             _require_writable(needed)
 
     @property
@@ -74,12 +100,14 @@ class DraPlugin:
             return State(Phase.WAITING, self._publisher.problem)
         return state
 
-    def warn_of_stranded_pods(self) -> None:
-        """Names the claims that are left, for when no instance will serve this driver any more."""
-        self._update_pool()
-        if names := [claim_text(record.claim) for record in self._checkpoint.records()]:
-            fix = "serve it through DRA again until they have"
-            self._log.warning(f"it is no longer served, so the pods of {name_some(names)} cannot end; {fix}")
+    def start(self) -> None:
+        """Lets it offer its devices. A reload first withdraws what it replaces, or both would be on offer."""
+        self._may_start.set()
+
+    def withdraw(self) -> None:
+        """Takes no new claim from now on, and no longer counts as offering anything."""
+        self.preparer.is_retired = True
+        self._account.withdraw(Api.DRA, self.name)
 
     def _restore_specs(self) -> None:
         try:
@@ -87,20 +115,23 @@ class DraPlugin:
         except OSError as error:
             fix = "run as the user that wrote it"
             raise KubeplugError(f"cannot read the checkpoint {error.filename}: {error.strerror}; {fix}") from error
-        self._preparer.restore_specs()
+        self._specs.restore_missing()
 
     async def _run(self, spawn: Spawn) -> None:
         pod_resources = self._context.pod_resources
+        await self._may_start.wait()
         # The kubelet calls the newest instance, so one that has not yet found its devices must not register.
         await self.inventory.first_snapshot()
         await pod_resources.refresh()
-        self._update_pool()
-        spawn(self.inventory.snapshot.on_change(self._update_pool))
-        spawn(pod_resources.held.on_change(self._update_pool))
-        spawn(self._service.call_ended.on_change(self._on_call_ended))
+        self._on_discovery()
+        spawn(self.inventory.discovered.on_change(self._on_discovery))
+        spawn(self._account.changed.on_change(self._update_pool))
+        spawn(self.service.call_ended.on_change(self._on_call_ended))
         spawn(self._registration.registrations.on_change(pod_resources.prompt))
+        spawn(self._keep_specs())
+        spawn(self._release_forgotten_claims())
         with pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):
-            while True:
+            while not self.preparer.is_retired:
                 if not self._leadership.try_take():
                     await self._stand_by(spawn)
                 self._registration.remove_dead_sockets()
@@ -108,6 +139,7 @@ class DraPlugin:
                 events = report_events(self._cluster, self.name, self._node, self.pool, self._context.timers)
                 async with background(self._publish(), events):
                     await self._leadership.lost()
+            await self._registration.run()
 
     async def _publish(self) -> None:
         await self._registration.registrations.until(bool)  # See "A pod that comes before its driver" in `quirks`.
@@ -123,8 +155,8 @@ class DraPlugin:
             await self._leadership.taken()
         self._standing_by = False
         self._log.info("no other instance publishes now; taking over")
-        self._update_pool()
-        spawn(quirks.resend_health_after_hand_over(self._service.resend_health.fire))
+        self._on_discovery()
+        spawn(quirks.resend_health_after_hand_over(self.service.resend_health.fire))
 
     def _register(self, spawn: Spawn) -> None:
         if not self._registering:
@@ -137,7 +169,31 @@ class DraPlugin:
         if await quirks.keeps_two_endpoints(self._cluster, self._node):
             self._register(spawn)
 
+    async def _keep_specs(self) -> None:
+        async for _ in self._specs_due.follow():
+            if not self._standing_by:  # Two instances with different configs would undo each other's work.
+                await self._specs.follow()
+
+    async def _release_forgotten_claims(self) -> None:
+        """Releases orphans that the kubelet has forgotten. What they withhold would never be prepared, and so ask."""
+        while True:
+            await asyncio.sleep(self._context.timers.forgotten_claims)
+            waited_for = {holding.claim for holding in self._account.waited_for()}
+            for record in self._checkpoint.records():
+                if self.preparer.is_retired or record.claim in waited_for:
+                    with suppress(KubeplugError, OSError):
+                        if await self.preparer.release_if_forgotten(record.claim):
+                            self.service.call_ended.fire()
+
+    def _on_discovery(self) -> None:
+        self._catalog()
+        self._account.refresh()
+        self._update_pool()
+        self._specs_due.fire()
+
     def _on_call_ended(self) -> None:
+        if self._account.has_orphans:
+            self._account.review()
         catalog = self.pool.value.catalog
         if catalog.counter_sets or catalog is not self._catalog():  # Only partitions and vanished devices care.
             self._update_pool()
@@ -145,21 +201,33 @@ class DraPlugin:
     def _on_poll(self) -> None:
         """Looks at what announces no change: deleted specs, and another instance's claims and death."""
         self._update_pool()
-        self._preparer.restore_specs(only_missing=True)
+        self._specs_due.fire()
         if self._registration.registrations.value:
             self._registration.remove_dead_sockets()
 
     def _poll_interval(self) -> float:
-        timers, hurry = self._context.timers, self.pool.value.withheld or self._context.pod_resources.is_lost
-        return timers.pod_resources_hurry if hurry else timers.pod_resources_poll
+        timers = self._context.timers
+        return timers.pod_resources_hurry if self._context.pod_resources.is_lost else timers.pod_resources_poll
 
     def _catalog(self) -> Catalog:
-        snapshot, (built_from, catalog) = self.inventory.snapshot.value, self._built
-        if snapshot is not built_from:
-            self._built = snapshot, build_catalog(snapshot, self.name, catalog)
-            for rejection in fresh(catalog.rejections, self._built[1].rejections):
+        """Returns the catalog of the latest snapshot, of which it tells the account when it builds it."""
+        snapshot, (built_from, old) = self.inventory.snapshot.value, self._built
+        is_offering = not self.preparer.is_retired
+        if is_offering:
+            resources = () if snapshot is built_from else (device.resource for device in snapshot.devices)
+            self._memory.remember(self.inventory.driver, resources)
+        if snapshot is built_from:
+            return old
+        catalog = build_catalog(snapshot, self.name, old, self._memory.resources)
+        if not is_offering and not catalog.entries:  # It may be a stand-in, which cannot tell that a device is gone.
+            catalog = replace(catalog, failure=catalog.failure or "the config no longer has this driver")
+        self._built = snapshot, catalog
+        if is_offering:
+            for rejection in fresh(old.rejections, catalog.rejections):
                 self._log.error(rejection)
-        return self._built[1]
+            offers = {name: Offer(entry.device, self.inventory) for name, entry in catalog.entries.items()}
+            self._account.offer(Api.DRA, self.name, offers, {name: e.replica_id for name, e in catalog.entries.items()})
+        return catalog
 
     def _update_pool(self) -> None:
         try:
@@ -169,36 +237,37 @@ class DraPlugin:
             if (problem := f"cannot read the checkpoint: {describe(error)}") != self._checkpoint_problem:
                 self._log.error(problem)
             self._checkpoint_problem = problem
-        records, old, pod_resources = self._checkpoint.records(), self.pool.value, self._context.pod_resources
+        records, found = self._checkpoint.records(), self._catalog()
+        if self._account.is_outdated:
+            self._account.review()
         held = (entry for record in records for entry in record.entries(admin_access=False))
         watched = (entry for record in records for entry in record.entries(admin_access=True))
-        catalog = with_vanished(self._catalog(), watched, (s for r in records for s in r.restored_counter_sets()))
-        taken = held_through_device_plugin(catalog.entries.values(), pod_resources.held.value.replicas)
-        withheld = frozenset(entry.name for entry in taken)
-        if names := sorted(withheld - old.withheld):
-            self._log.warning(f"withholding {name_some(names)}: held by pods through the device plugin API")
-            pod_resources.prompt()
-        if names := sorted(old.withheld - withheld):
-            self._log.info(f"no longer withholding {name_some(names)}")
+        reasons = {
+            name: why_withheld(each) for name, each in self._account.withheld.get((Api.DRA, self.name), {}).items()
+        }
+        catalog = with_vanished(found, watched, (s for r in records for s in r.restored_counter_sets()))
+        catalog, old = with_withheld(catalog, reasons), self.pool.value.catalog
+        if catalog is not found and (catalog.entries, catalog.counter_sets) == (old.entries, old.counter_sets):
+            catalog = old  # Or each poll would count as a change.
         # Only these change the slices by being held, so other claims cause no work for the publisher.
         partitions = frozenset(entry.name for entry in held if entry.device.counters)
-        self.pool.set(Pool(catalog, partitions, withheld))
+        self.pool.set(Pool(catalog, partitions, frozenset(reasons)))
 
 
 @asynccontextmanager
 async def serve_dra(
-    inventory: Inventory, context: PluginContext, cluster: Cluster, node: str
+    name: str, inventory: Inventory, context: PluginContext, cluster: Cluster, node: str, *, is_retired: bool = False
 ) -> AsyncIterator[DraPlugin]:
-    """Serves a driver for a block. Leaving keeps the slices, the checkpoint and the CDI specs, which pods need."""
-    plugin = DraPlugin(inventory, context, cluster, node)
-    try:
-        plugin._restore_specs()
-        async with background() as spawn:
-            spawn(plugin._run(spawn))
-            yield plugin
-    finally:
-        plugin._leadership.release()
-        plugin._checkpoint.close()
+    """Serves a driver for a block, from `start`. Leaving keeps the slices, the checkpoint and the CDI specs."""
+    with closing(Checkpoint(context.paths, name)) as checkpoint, context.account.counting(checkpoint):
+        plugin = DraPlugin(inventory, checkpoint, context, cluster, node, is_retired=is_retired)
+        try:
+            plugin._restore_specs()
+            async with background() as spawn:
+                spawn(plugin._run(spawn))
+                yield plugin
+        finally:
+            plugin._leadership.release()
 
 
 def _require_writable(directory: Path) -> None:

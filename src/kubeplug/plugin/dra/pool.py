@@ -29,6 +29,8 @@ class Catalog:
     rejections: Sequence[str] = ()
     failure: str | None = None
     """Why a device that is absent may still exist."""
+    resources: Sequence[str] = ()
+    """All that the driver has ever had."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,33 @@ class Pool:
     held: Set[str] = frozenset()
     """The names of the partitions that prepared claims hold."""
     withheld: Set[str] = frozenset()
-    """The names of what pods hold through the device plugin API."""
+    """The names whose hardware a pod holds under another name."""
 
 
-def held_through_device_plugin(entries: Iterable[PoolDevice], held: Mapping[str, Set[str]]) -> list[PoolDevice]:
-    """Picks from `entries`, given replica IDs by resource. The scheduler cannot see those grants."""
-    return [entry for entry in entries if entry.replica_id in held.get(entry.device.resource, ())] if held else []
+def with_withheld(catalog: Catalog, reasons: Mapping[str, str]) -> Catalog:
+    """Gives the entries that are withheld a health, and a message, that says what they wait for."""
+    entries = {
+        name: replace(entry, device=replace(entry.device, health=Health.UNHEALTHY, message=f"withheld, as {reason}"))
+        for name, reason in reasons.items()
+        if (entry := catalog.entries.get(name))
+    }
+    return replace(catalog, entries={**catalog.entries, **entries}) if entries else catalog
 
 
 def left_out(device: Device, problem: str) -> str:
     return f"device {device.id!r} is left out: {problem}"
 
 
-def build_catalog(snapshot: Snapshot, driver: str, previous: Catalog | None = None) -> Catalog:
+def build_catalog(
+    snapshot: Snapshot, driver: str, previous: Catalog | None = None, seniority: Sequence[str] = ()
+) -> Catalog:
+    """Of resources that share an ID, the first in `seniority` gets the plain name, or else the first discovered."""
+    ranks = {resource: rank for rank, resource in enumerate(seniority)}
+    owners: dict[str, str] = {}
+    if len({device.resource for device in snapshot.devices}) > 1:
+        for device in sorted(snapshot.devices, key=lambda device: ranks.get(device.resource, len(ranks))):
+            for replica_id in device.replica_ids if device.replica_count <= MOST_ENTRIES else ():
+                owners.setdefault(replica_id, device.resource)
     checked = {id(entry.device) for entry in previous.entries.values()} if previous else set()
     entries: dict[str, PoolDevice] = {}
     counter_sets, rejections = {}, []
@@ -65,16 +81,17 @@ def build_catalog(snapshot: Snapshot, driver: str, previous: Catalog | None = No
         if device.replica_count > (room := MOST_ENTRIES - len(entries)):
             advice = f"lower its {device.replica_count:,} replicas to at most {room:,}" if room else "list fewer"
             problem = f"a driver publishes at most {MOST_ENTRIES:,} devices and replicas; {advice}"
-        if problem := problem or validation.counters_problem(device, counter_sets) or _add(device, entries):
+        if problem := problem or validation.counters_problem(device, counter_sets) or _add(device, entries, owners):
             rejections.append(left_out(device, problem))
-    return Catalog(entries, counter_sets, rejections, snapshot.failure)
+    return Catalog(entries, counter_sets, rejections, snapshot.failure, seniority)
 
 
-def _add(device: Device, entries: dict[str, PoolDevice]) -> str | None:
+def _add(device: Device, entries: dict[str, PoolDevice], owners: Mapping[str, str]) -> str | None:
     own = {}
     for replica_id in device.replica_ids:
         name = dra_device_name(device, replica_id)
-        if name in entries and entries[name].device.resource != device.resource:
+        owner = entries[name].device.resource if name in entries else owners.get(replica_id, device.resource)
+        if owner != device.resource:
             name = qualified_device_name(device, replica_id)
         if name in entries or name in own:
             return f"its name in the slices, {name!r}, is taken; give each device and replica its own ID"

@@ -1,1 +1,1 @@
-"""Knows which pods hold which devices, under either API."""
+"""Knows which pods hold which hardware, under either API, and so what may be offered to others."""

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn
 
+from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
+from kubeplug.plugin.holdings import kubelet_checkpoint
+from kubeplug.plugin.holdings.availability import Key
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
 from kubeplug.system.files import PinnedFile
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Signal
 from kubeplug.system.ratelimit import Backoff, SingleFlight
 from kubeplug.system.tasks import move_on_after
 from kubeplug.wire import methods
@@ -24,22 +26,6 @@ from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
 log = logging.getLogger(__name__)
 
 _COALESCING_TIME = 0.05  # Lets the lists go first, and keeps us far below the API's 100 calls a second.
-_KUBELET_CHECKPOINT = "kubelet_internal_checkpoint"
-
-
-@dataclass(frozen=True)
-class Holdings:
-    replicas: Mapping[str, Set[str]] = field(default_factory=dict)
-    """Held through device plugins: IDs by resource."""
-    claimed: Mapping[str, Set[str]] = field(default_factory=dict)
-    """Held through DRA: device names by driver."""
-
-    def __or__(self, other: "Holdings") -> "Holdings":
-        return Holdings(_union(self.replicas, other.replicas), _union(self.claimed, other.claimed))
-
-
-def _union(first: Mapping[str, Set[str]], second: Mapping[str, Set[str]]) -> dict[str, Set[str]]:
-    return {key: {*first.get(key, ()), *second.get(key, ())} for key in {*first, *second}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,21 +40,25 @@ class PodResources:
 
     Kubelet quirk, in all releases: it serves this API before it knows its pods (`UpdateAllocatedDevices` in
     pkg/kubelet/cm/devicemanager/manager.go waits for `sourcesReady`, and List does not). So for
-    `Timers.kubelet_warm_up` after a restart, its answers only add to what we know.
+    `Timers.kubelet_warm_up` after a restart, its answers are not complete.
     """
 
     def __init__(self, paths: KubeletPaths, timers: Timers) -> None:
         self.socket = paths.pod_resources_socket
-        self.held = Latest(Holdings())
-        """While the kubelet is away, its last answer stands."""
+        self.pods: Mapping[Key, str] = {}
+        """The last answer: who holds each ID, as `namespace/name`."""
+        self.on_answer: Callable[[], None] = lambda: None
+        self.restarts = 0
+        """How often the kubelet is known to have restarted."""
         self.error: RpcError | None = None
         """Why the last question got no answer."""
         self.has_answered = False
         self.is_complete = False
         """Whether the last question was answered by a kubelet that knows all its pods."""
-        self.questions = 0
-        """How many have been begun, and in `answered`, the number of the last that has ended."""
-        self.answered = Latest(0)
+        self.asked_at = 0.0
+        """When the last question that got an answer began."""
+        self.asked = Signal()
+        """Counts the questions that have ended, one way or another."""
         self.list_pods = SingleFlight(self._list_pods)
         """Asks now, and updates the above. Raises `RpcError`."""
         self._plugin_directory = paths.plugin_directory
@@ -118,7 +108,7 @@ class PodResources:
                 self._kubelet.close()
 
     async def refresh(self) -> None:
-        """Brings `held` up to date, if the kubelet answers."""
+        """Asks now, and waits for the answer if there is one."""
         with suppress(RpcError):
             await self.list_pods()
 
@@ -140,8 +130,8 @@ class PodResources:
             names = os.listdir(self._plugin_directory)
         except OSError:
             return False
-        known_empty = self.has_answered and not self.held.value.replicas
-        return known_empty and methods.KUBELET_SOCKET in names and _KUBELET_CHECKPOINT not in names
+        known_empty = self.has_answered and all(api is Api.DRA for api, _, _ in self.pods)
+        return known_empty and methods.KUBELET_SOCKET in names and kubelet_checkpoint.FILE_NAME not in names
 
     async def allocatable_resources(self) -> Set[str]:
         """Returns the resources of which the kubelet counts at least one device as healthy. Raises `RpcError`."""
@@ -149,16 +139,17 @@ class PodResources:
         return {devices.resource_name for devices in reply.devices if devices.device_ids}
 
     async def _list_pods(self) -> pb.ListResponse:
-        self.questions += 1
+        began = asyncio.get_running_loop().time()
         try:
             reply = await self._call(methods.LIST_POD_RESOURCES)
         except RpcError as error:
             self.error, self.is_complete = error, False
-            self.answered.set(self.questions)
+            self.asked.fire()
             raise
         self.error, self.has_answered, self.is_complete = None, True, self._is_warm()
-        self.held.set(_holdings(reply) if self.is_complete else self.held.value | _holdings(reply))
-        self.answered.set(self.questions)
+        self.pods, self.asked_at = _holders(reply), began
+        self.on_answer()
+        self.asked.fire()
         return reply
 
     def _is_warm(self) -> bool:
@@ -166,6 +157,7 @@ class PodResources:
         now = asyncio.get_running_loop().time()
         if self._kubelet and not self._kubelet.in_place:
             self._kubelet.close()
+            self.restarts += 1
             self._kubelet, self._warm_at = None, now + self._timers.kubelet_warm_up
         with suppress(OSError):
             self._kubelet = self._kubelet or PinnedFile(self.socket)
@@ -179,14 +171,13 @@ class PodResources:
             raise RpcError(Status.UNAVAILABLE, str(error)) from error
 
 
-def _holdings(reply: pb.ListResponse) -> Holdings:
-    replicas: defaultdict[str, set[str]] = defaultdict(set)
-    claimed: defaultdict[str, set[str]] = defaultdict(set)
+def _holders(reply: pb.ListResponse) -> dict[Key, str]:
+    holders: dict[Key, str] = {}
     for pod in reply.pods:
+        name = f"{pod.namespace}/{pod.name}"
         for container in pod.containers:
             for devices in container.devices:
-                replicas[devices.resource_name].update(devices.device_ids)
+                holders.update(((Api.DEVICE_PLUGIN, devices.resource_name, id), name) for id in devices.device_ids)
             for claim in container.dynamic_resources:
-                for device in claim.claim_resources:
-                    claimed[device.driver_name].add(device.device_name)
-    return Holdings(dict(replicas), dict(claimed))
+                holders.update(((Api.DRA, each.driver_name, each.device_name), name) for each in claim.claim_resources)
+    return holders

@@ -87,7 +87,7 @@ def uncarried_edit(edits: Edits, api: Api) -> str | None:
         if edits.annotations:
             return "DRA cannot pass annotations to the container runtime; use cdi_devices, or --api device-plugin"
     elif edits.groups:
-        return "the device plugin API cannot add groups to a container; use --api dra, or supplementalGroups"
+        return "the device plugin API cannot add groups; use --api dra, or give them in the pod's securityContext"
     elif any((node.uid, node.gid, node.file_mode) != (None, None, None) for node in edits.nodes):
         return "the device plugin API cannot set a node's owner or mode; use --api dra"
     return None

@@ -15,7 +15,7 @@ from kubeplug.plugin.inventory.discovery import Discovery
 from kubeplug.plugin.inventory.hooks import DeviceCalls, guarded, invoke, uncarried_edit
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.tasks import Spawn, background
 
 
@@ -26,6 +26,8 @@ class Inventory:
         self.calls = calls
         """Serialises the driver's hooks for each device."""
         self.snapshot = Latest(Snapshot())
+        self.discovered = Signal()
+        """Fires after each discovery, also one that changes nothing: a link may lead elsewhere by now."""
         self._timers = timers
         self._spawn = spawn
         self._tasks: dict[Discovery, asyncio.Task[None]] = {}
@@ -35,6 +37,10 @@ class Inventory:
     @property
     def driver(self) -> Driver:
         return self.current.driver
+
+    @property
+    def is_being_replaced(self) -> bool:
+        return self._newest is not self.current
 
     def rescan(self) -> None:
         self.current.rescan()
@@ -91,6 +97,7 @@ class Inventory:
         if source is self.current:
             log_changes(self.driver.name, self.snapshot.value, snapshot)
             self.snapshot.set(snapshot)
+            self.discovered.fire()
 
     async def _retire(self, instance: Discovery) -> None:
         await self.calls.settled()  # A flash in progress still needs what the old instance has set up.

@@ -1,7 +1,8 @@
 """What one driver has found, and how each discovery changes that. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kubeplug.model.device import CounterSet, Device, Health, Note
 from kubeplug.model.names import resource_name_problem
@@ -25,6 +26,25 @@ class Snapshot:
     """False until the first discovery has ended, one way or another."""
     complete: bool = False
     """Whether the last discovery ran to its end, so that a device which is absent is really gone."""
+
+    def common_nodes(self, resource: str) -> Set[str]:
+        """Returns the host paths that every one of several devices has, of the resource or of the whole driver."""
+        if resource not in self._common_nodes:
+            own = (device for device in self.devices if device.resource == resource)
+            self._common_nodes[resource] = _common_nodes(own) | _common_nodes(iter(self.devices))
+        return self._common_nodes[resource]
+
+    @cached_property
+    def _common_nodes(self) -> dict[str, Set[str]]:
+        return {}
+
+
+def _common_nodes(devices: Iterator[Device]) -> set[str]:
+    paths = ({node.host_path for node in device.edits.nodes} for device in devices)
+    common = next(paths, set()) & next(paths, set())
+    while common and (more := next(paths, None)) is not None:
+        common &= more
+    return common
 
 
 def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:

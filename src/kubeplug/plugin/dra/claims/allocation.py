@@ -1,10 +1,11 @@
-"""Reads a claim's allocation, and makes its record and its grants. No I/O."""
+"""Reads a claim's allocation, and makes its record and its grants."""
 
 from collections.abc import Callable, Iterable
 
 from kubeplug.cluster.api import Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Device
+from kubeplug.model.dra_names import device_class_name
 from kubeplug.model.grant import Claim, Grant
 from kubeplug.model.quantity import format_quantity, parse_quantity
 from kubeplug.plugin.dra.claims.checkpoint_format import (
@@ -17,6 +18,8 @@ from kubeplug.plugin.dra.claims.checkpoint_format import (
     recast,
 )
 from kubeplug.plugin.dra.pool import Catalog
+from kubeplug.plugin.holdings.offers import Offer
+from kubeplug.plugin.inventory.inventory import Inventory
 
 
 def read_allocation(body: Object, claim: Claim, driver: str, pool: str) -> list[AllocatedRequest]:
@@ -75,17 +78,37 @@ def is_private(body: Object) -> bool:
     return len(pods := consumers(body)) == 1 and pods[0].get("uid") in owners
 
 
-def make_record(claim: Claim, requests: list[AllocatedRequest], catalog: Catalog) -> ClaimRecord:
+def make_record(
+    claim: Claim, body: Object, requests: list[AllocatedRequest], catalog: Catalog, inventory: Inventory
+) -> ClaimRecord:
     devices = {}
     for name in (result.name for request in requests for result in request.results):
         if name not in catalog.entries:
             reason = catalog.failure or "it has been removed or left out; see 'kubeplug devices --api dra'"
             raise KubeplugError(f"device {name!r} is not present: {reason}")
-        devices[name] = StoredDevice.of(catalog.entries[name])
+        devices[name] = StoredDevice.of(entry := catalog.entries[name], Offer(entry.device, inventory))
     sets = dict.fromkeys(name for held in devices.values() for name in held.device.counters)
+    counter_sets = [recast(catalog.counter_sets[name], StoredCounterSet) for name in sets]
     return ClaimRecord(
-        FORMAT, claim, requests, devices, [recast(catalog.counter_sets[name], StoredCounterSet) for name in sets]
+        FORMAT, claim, requests, devices, counter_sets, next((pod["name"] for pod in consumers(body)), "")
     )
+
+
+def require_asked_resources(body: Object, requests: list[AllocatedRequest], catalog: Catalog) -> None:
+    """Raises if a name has passed to another resource since the claim was allocated through a resource's own class."""
+    resources = {device_class_name(resource): resource for resource in catalog.resources}
+    asked = {}
+    for request in body.get("spec", {}).get("devices", {}).get("requests") or ():
+        choices = request.get("firstAvailable") or [request.get("exactly") or {}]
+        asked[request["name"]] = [resources.get(choice.get("deviceClassName", "")) for choice in choices]
+    for request in requests:
+        wanted = asked.get(request.name, [None])
+        for entry in (catalog.entries[result.name] for result in request.results if all(wanted)):
+            if entry.device.resource not in wanted:
+                raise KubeplugError(
+                    f"device {entry.name!r} was allocated as {wanted[0]}, and the config now has it as "
+                    f"{entry.device.resource}; delete this pod, so that its claim is allocated afresh"
+                )
 
 
 def make_grant(

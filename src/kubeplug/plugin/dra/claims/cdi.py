@@ -5,6 +5,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -83,8 +84,11 @@ class CdiDirectory:
         devices = [{"name": name, "containerEdits": edits} for name, edits in definitions.items()]
         spec: Object = {"cdiVersion": max(_versions_needed(devices)), "kind": self._kind, "devices": devices}
         spec |= {"containerEdits": once} if once else {}
-        self._directory.mkdir(parents=True, exist_ok=True)
         content = json.dumps(spec, ensure_ascii=False).translate(_ESCAPES).encode()
+        with suppress(OSError):
+            if self._path(file).read_bytes() == content:
+                return
+        self._directory.mkdir(parents=True, exist_ok=True)
         write_atomically(self._path(file), content, mode=0o644, durable=False)
 
     def _id(self, name: str) -> str:

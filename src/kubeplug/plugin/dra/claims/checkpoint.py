@@ -7,9 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from kubeplug.driver import Api
 from kubeplug.errors import KubeplugError
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.dra.claims.checkpoint_format import FORMAT, ClaimRecord, PrepareResult
+from kubeplug.plugin.holdings.availability import Holding
+from kubeplug.plugin.holdings.offers import is_exclusive, node_paths
+from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.files import sync_directory, write_atomically
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import ChangedFiles
@@ -30,9 +34,12 @@ class Checkpoint:
     Only `read` looks at the disk. Writes go to both.
     """
 
-    def __init__(self, directory: Path, boot_id_file: Path) -> None:
-        self.directory = directory
-        self._boot_id_file = boot_id_file
+    def __init__(self, paths: KubeletPaths, driver: str) -> None:
+        self.driver = driver
+        self.directory = directory = paths.claims_directory(driver)
+        self._paths = paths
+        self._has_news = False
+        self._holdings: dict[str, tuple[ClaimRecord, bool, list[Holding]]] = {}
         self._boot_id = ""
         self._changes = ChangedFiles(directory)
         self._in_step = False
@@ -53,9 +60,47 @@ class Checkpoint:
         for name in sorted(names):
             if name.endswith((_RECORD, _RESULT)):
                 self._read_file(name)
-        with suppress(FileNotFoundError):
-            self._boot_id = self._boot_id_file.read_text().strip()
+        self._boot_id = self._paths.boot_id()
         self._in_step = True
+
+    def has_news(self) -> bool:
+        """Reads, and says whether another instance has changed something since the last call."""
+        with suppress(OSError):
+            self.read()
+        news, self._has_news = self._has_news, False
+        return news
+
+    def holdings(self) -> list[Holding]:
+        """Returns the records as the account counts them."""
+        known, self._holdings = self._holdings, {}
+        for stem, record in self._records.items():
+            in_use = (result := self._results.get(stem)) is not None and result.boot_id == self._boot_id
+            if not ((entry := known.get(stem)) and entry[0] is record and entry[1] == in_use):
+                entry = record, in_use, self.holdings_of(record, in_use)
+            self._holdings[stem] = entry
+        return [holding for _, _, holdings in self._holdings.values() for holding in holdings]
+
+    def holdings_of(self, record: ClaimRecord, in_use: bool = True) -> list[Holding]:
+        return [
+            Holding(
+                api=Api.DRA,
+                plugin=self.driver,
+                id=entry.name,
+                driver=self.driver,
+                resource=entry.device.resource,
+                device=entry.device.id,
+                replica_id=entry.replica_id,
+                hardware=tuple(record.devices[entry.name].hardware),
+                exclusive=is_exclusive(entry.device),
+                pod=record.pod and f"{record.claim.namespace}/{record.pod}",
+                claim=record.claim,
+                nodes=node_paths(entry.device),
+                common_nodes=tuple(record.devices[entry.name].common_nodes),
+                follows=bool(record.devices[entry.name].hardware),
+                boot_id=self._boot_id if in_use else "an earlier boot, or none",
+            )
+            for entry in record.entries(admin_access=False)
+        ]
 
     def records(self) -> list[ClaimRecord]:
         return list(self._records.values())
@@ -138,10 +183,12 @@ class Checkpoint:
         try:
             content = (self.directory / name).read_bytes()
             if content != self._contents.get(name):
+                self._has_news = True
                 self._forget(name)
                 self._decode(name, content)
                 self._contents[name] = content
         except FileNotFoundError:
+            self._has_news |= name in self._contents
             self._forget(name)
         except (ValueError, msgspec.DecodeError, IsADirectoryError, RecursionError) as error:
             self._forget(name)

@@ -16,6 +16,7 @@ from kubeplug.model.device import CounterSet, Device, Version
 from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim
 from kubeplug.plugin.dra.pool import PoolDevice
+from kubeplug.plugin.holdings.offers import Offer
 
 T = TypeVar("T")
 
@@ -105,16 +106,21 @@ class StoredDevice(Struct, omit_defaults=True, dict=True):
     replica_id: str
     versions: list[str] = []
     """The attributes that are a `Version`, which JSON cannot tell from a string."""
+    hardware: list[str] = []
+    """All that it has occupied since, by the device's own names or the default ones. Empty from release 0.1.0."""
+    common_nodes: list[str] = []
     replica_index: int | None = None
     """Where a long list of replica IDs had this one. Of such a list, only the length is stored."""
 
     @classmethod
-    def of(cls, entry: PoolDevice) -> "StoredDevice":
+    def of(cls, entry: PoolDevice, offer: Offer) -> "StoredDevice":
         device, index = entry.device, None
         if not isinstance(device.replicas, int) and device.replica_count > _MOST_STORED_REPLICA_IDS:
             device, index = replace(device, replicas=device.replica_count), device.replica_ids.index(entry.replica_id)
         versions = [name for name, value in device.attributes.items() if isinstance(value, Version)]
-        return cls(recast(device, _Device), entry.replica_id, versions, index)
+        return cls(
+            recast(device, _Device), entry.replica_id, versions, list(offer.hardware), list(offer.common_nodes), index
+        )
 
     @cached_property
     def restored(self) -> Device:
@@ -155,6 +161,8 @@ class ClaimRecord(Struct, frozen=True):
     requests: list[AllocatedRequest]
     devices: dict[str, StoredDevice]
     counter_sets: list[StoredCounterSet] = []
+    pod: str = ""
+    """The name of the pod that it was prepared for."""
 
     def __post_init__(self) -> None:
         if any(result.name not in self.devices for request in self.requests for result in request.results):

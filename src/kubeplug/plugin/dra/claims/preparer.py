@@ -29,7 +29,8 @@ from kubeplug.plugin.dra.claims.checkpoint_format import (
 )
 from kubeplug.plugin.dra.claims.conflicts import StillHeld, refuse_double_booking
 from kubeplug.plugin.dra.claims.parameters import read_parameters
-from kubeplug.plugin.dra.pool import Catalog, PoolDevice, held_through_device_plugin
+from kubeplug.plugin.dra.pool import Catalog, PoolDevice
+from kubeplug.plugin.holdings.account import DeviceWithheld
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.logs import DriverLog, claim_text
 from kubeplug.system.locks import keys_locked
@@ -74,19 +75,28 @@ def _lock_keys(claim: Claim, entries: Iterable[PoolDevice] = ()) -> list[_LockKe
 
 class Preparer:
     def __init__(
-        self, inventory: Inventory, catalog: Callable[[], Catalog], context: PluginContext, cluster: Cluster, node: str
+        self,
+        inventory: Inventory,
+        checkpoint: Checkpoint,
+        catalog: Callable[[], Catalog],
+        context: PluginContext,
+        cluster: Cluster,
+        node: str,
     ) -> None:
-        name, paths = inventory.driver.name, context.paths
-        self.checkpoint = Checkpoint(paths.plugin_data(name) / "claims", paths.boot_id_file)
+        name, paths = checkpoint.driver, context.paths
+        self.checkpoint = checkpoint
         self.cdi = CdiDirectory(paths.cdi_directory, name, inventory.driver.host_root)
+        self.is_retired = False
+        """Whether the config no longer has the driver, so that it takes no new claims."""
+        self.asked_for: set[str] = set()
+        """The UIDs of the claims that the kubelet has yet to unprepare, even if their prepare failed."""
         self._inventory = inventory
         self._catalog = catalog
         self._context = context
         self._cluster = cluster
         self._node = node
-        self._lock_file = paths.plugin_data(name) / "devices.lock"
+        self._lock_file = paths.devices_lock(name)
         self._log = DriverLog(log, name)
-        self._unrestored: set[str] = set()
 
     @property
     def _driver(self) -> Driver:
@@ -95,6 +105,7 @@ class Preparer:
     async def prepare(self, claim: Claim) -> PreparedClaim:
         """Fetches the claim, checks it, records it, runs the hooks that it still needs, and writes its CDI spec."""
         checkpoint, uid = self.checkpoint, claim.uid
+        self.asked_for.add(uid)
 
         async with background() as spawn:
             asking = spawn(self._context.pod_resources.refresh_device_plugin_grants())
@@ -103,7 +114,12 @@ class Preparer:
         catalog = self._catalog()
         names = (result.name for request in requests if not request.admin_access for result in request.results)
         wanted = [catalog.entries[name] for name in names if name in catalog.entries]
-        all_keys = _lock_keys(claim, wanted)
+        all_keys, account = _lock_keys(claim, wanted), self._context.account
+        table = account.tables.get((Api.DRA, checkpoint.driver))
+
+        async def require_free() -> None:
+            if table and not self.is_retired:
+                await account.require_free(table, [entry.name for entry in wanted], claim)
 
         async def with_its_devices_locked() -> PreparedClaim:
             # Devices that overlap in their counters have different locks, so they share one until they are recorded.
@@ -122,9 +138,14 @@ class Preparer:
                 if keys != all_keys:
                     raise _NotPrepared
 
-                record = allocation.make_record(claim, requests, catalog)
+                if self.is_retired and not stored:
+                    raise KubeplugError("the config no longer serves this driver through DRA; delete the pod")
+                record = allocation.make_record(claim, body, requests, catalog, self._inventory)
+                if stored is None:
+                    allocation.require_asked_resources(body, requests, catalog)
                 parameters = {r.name: read_parameters(self._driver, r) for r in requests if not r.admin_access}
-                self._require_free(record)
+                self._refuse_double_booking(record)
+                await require_free()
                 if has_hook(self._driver, "prepare") or has_hook(self._driver, "release"):
                     self._inventory.require_set_up()
 
@@ -133,6 +154,12 @@ class Preparer:
                 if stored != record:
                     # After a power cut, only a release needs the record: the kubelet prepares its pods again.
                     await checkpoint.save_record(record, durable=has_hook(self._driver, "release"))
+                try:
+                    await require_free()
+                except DeviceWithheld:  # Another instance has granted the hardware in the same moment.
+                    if stored is None:
+                        await checkpoint.remove_record(uid)
+                    raise
 
             result = checkpoint.result(uid)
             for request in (request for request in requests if request.name not in result.edits):
@@ -155,14 +182,14 @@ class Preparer:
             try:
                 if not checkpoint.record(uid) and any(map(self._inventory.calls.is_running, keys[1:])):
                     # Refuse now, rather than after the holder's hook has ended.
-                    self._require_free(allocation.make_record(claim, requests, catalog))
+                    self._refuse_double_booking(allocation.make_record(claim, body, requests, catalog, self._inventory))
                 return await self._exclusively("prepare", keys, with_its_devices_locked)
             except _NotPrepared:
                 continue
             except _AllocatedAnew:
                 await self.unprepare(claim)
             except StillHeld as refusal:
-                if not any([await self._release_if_forgotten(holder) for holder in refusal.holders]):
+                if not any([await self.release_if_forgotten(holder) for holder in refusal.holders]):
                     raise
 
     async def merge_in_containers(
@@ -226,24 +253,19 @@ class Preparer:
             self.checkpoint.read()
             if self.checkpoint.record(claim.uid):
                 raise
+        self.asked_for.discard(claim.uid)
 
-    def restore_specs(self, *, only_missing: bool = False) -> None:
-        """Writes the prepared claims' specs. A container that restarts needs its own, and is not prepared again."""
-        checkpoint = self.checkpoint
-        warned, self._unrestored = self._unrestored, set()
-        for record in checkpoint.records():
-            uid, result = record.claim.uid, checkpoint.result(record.claim.uid)
-            try:
-                if checkpoint.is_prepared(uid) and not (only_missing and self.cdi.has(uid, result.extra_entries)):
-                    checkpoint.require_known_format(uid)
-                    self.cdi.write_spec(record, result)
-                    checkpoint.read()
-                    if not checkpoint.is_prepared(uid):  # Another instance has just unprepared it.
-                        self.cdi.remove(uid)
-            except (KubeplugError, OSError) as error:
-                self._unrestored.add(uid)
-                if uid not in warned:
-                    self._warn(record.claim, f"cannot restore its CDI spec: {describe(error)}")
+    async def update_record(self, record: ClaimRecord, new: ClaimRecord, result: PrepareResult) -> None:
+        """Stores what has become of a prepared claim's devices, unless the claim has changed meanwhile."""
+
+        async def store() -> None:
+            self.checkpoint.read()
+            if self.checkpoint.record(uid) == record and self.checkpoint.is_prepared(uid):
+                self.checkpoint.save_result(uid, replace(self.checkpoint.result(uid), edits=result.edits))
+                await self.checkpoint.save_record(new, durable=has_hook(self._driver, "release"))
+
+        uid = record.claim.uid
+        await self._exclusively("follow", _lock_keys(record.claim), store)
 
     async def _exclusively(self, verb: str, keys: Sequence[_LockKey], work: Callable[[], Awaitable[T]]) -> T:
         """Runs `work` with `keys` locked against this instance and any other. It runs on if the caller gives up.
@@ -267,7 +289,7 @@ class Preparer:
         while True:
             try:
                 body = await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-                return body, allocation.read_allocation(body, claim, self._driver.name, self._node)
+                return body, allocation.read_allocation(body, claim, self.checkpoint.driver, self._node)
             except api.Unavailable:
                 self.checkpoint.read()
                 if (record := self.checkpoint.record(claim.uid)) and self.checkpoint.is_prepared(claim.uid):
@@ -276,16 +298,9 @@ class Preparer:
                     raise
             await asyncio.sleep(backoff.next())
 
-    def _require_free(self, record: ClaimRecord) -> None:
-        """Raises unless the record's devices are free under both APIs."""
+    def _refuse_double_booking(self, record: ClaimRecord) -> None:
         if problem := self.checkpoint.unknown_holdings:
             raise KubeplugError(problem)
-        held = self._context.pod_resources.held.value.replicas
-        if taken := held_through_device_plugin(record.entries(admin_access=False), held):
-            raise KubeplugError(
-                f"a pod holds device {taken[0].name!r} through the device plugin API, as {taken[0].device.resource}; "
-                "delete this pod, so that its claim gets another device, or end that one"
-            )
         refuse_double_booking(record, self.checkpoint.records())
 
     async def _get_pod(self, claim: Claim, name: str) -> Object | None:
@@ -297,7 +312,7 @@ class Preparer:
             pass
         return None
 
-    async def _release_if_forgotten(self, claim: Claim) -> bool:
+    async def release_if_forgotten(self, claim: Claim) -> bool:
         """Releases a claim that a kubelet has forgotten, by a reset or a lost checkpoint. Says whether it is gone.
 
         Only a claim with no result in this boot can be in no container, whatever the API server says.
@@ -309,7 +324,7 @@ class Preparer:
             return False
         try:
             body = await self._cluster.get(api.RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-            if allocation.is_allocated_as(body, record, self._driver.name, self._node):
+            if allocation.is_allocated_as(body, record, self.checkpoint.driver, self._node):
                 return False
         except api.ApiError as error:
             if not isinstance(error, api.NotFound):

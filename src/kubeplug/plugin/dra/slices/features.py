@@ -19,7 +19,7 @@ class ServerFeatures:
 
 
 def needs_optional_fields(pool: Pool) -> bool:
-    devices = (entry.device for entry in pool.catalog.entries.values())
+    devices = (entry.device for name, entry in pool.catalog.entries.items() if name not in pool.withheld)
     return any(d.taints or d.counters or d.shareable or d.health is not Health.HEALTHY for d in devices)
 
 

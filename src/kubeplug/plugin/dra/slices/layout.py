@@ -53,7 +53,7 @@ def lay_out(pool: Pool, features: ServerFeatures, refused: Mapping[str, str]) ->
     for found in slices:
         notes += [left_out(entry.device, refused[entry.name]) for entry in found.entries if entry.name in refused]
         found.entries = [e for e in found.entries if e.name not in refused and _is_offered(e, pool, features)]
-    if not features.taints and any(map(_must_be_avoided, entries)):
+    if not features.taints and any(_must_be_avoided(entry) for entry in entries if entry.name not in pool.withheld):
         notes.append("sick and tainted devices are withdrawn: the API server's gate DRADeviceTaints is off")
     return slices or [Slice()], notes
 

@@ -1,0 +1,362 @@
+"""The account: one for the process and for both APIs. It knows who holds which hardware, and what follows from that."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NoReturn, Protocol
+
+from kubeplug.driver import Api
+from kubeplug.errors import KubeplugError
+from kubeplug.model.device import Device
+from kubeplug.model.dra_names import dns_label
+from kubeplug.model.edits import Edits
+from kubeplug.model.grant import Claim
+from kubeplug.model.text import name_some
+from kubeplug.plugin.holdings import availability
+from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered, overlap
+from kubeplug.plugin.holdings.grants import Grants
+from kubeplug.plugin.holdings.links import NOWHERE, Links
+from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable, followed_nodes, node_paths, whole_resource
+from kubeplug.plugin.holdings.podresources import Follower, PodResources
+from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Signal
+from kubeplug.system.tasks import background
+
+log = logging.getLogger(__name__)
+
+Plugin = tuple[Api, str]
+Withheld = Mapping[str, Sequence[Holding]]
+"""The orphans that each ID waits for."""
+
+_NOTE_DELAY = 1.0
+
+
+class Claims(Protocol):
+    """A DRA driver's prepared claims, which are their own record."""
+
+    driver: str
+
+    def has_news(self) -> bool:
+        """Catches up with the disk, and says whether another instance has changed something."""
+
+    def holdings(self) -> Sequence[Holding]: ...
+
+
+class DeviceWithheld(KubeplugError):
+    def __init__(self, id: str, holders: Sequence[Holding]) -> None:
+        super().__init__(f"device {id!r} is withheld, as {availability.why_withheld(holders)}")
+
+
+class Account:
+    """The APIs tell it what they offer and grant, and list what it leaves available."""
+
+    def __init__(self, paths: KubeletPaths, timers: Timers, pod_resources: PodResources) -> None:
+        self.changed = Signal()
+        """Fires when what is withheld or gone has changed."""
+        self.wants_checkpoint = Signal()
+        """Fires when a new list, which makes the kubelet write its checkpoint, would tell whether a pod has ended."""
+        self.tables: dict[Plugin, OfferTable] = {}
+        self.withheld: dict[Plugin, Withheld] = {}
+        self.gone: dict[Plugin, dict[str, Holding]] = {}
+        """The holdings whose IDs are not offered."""
+        self.is_outdated = False
+        """Whether the offers have changed since the last review."""
+        self.is_settled: Callable[[], bool] = lambda: True
+        """Whether every driver has discovered, so that an ID which is not offered is really gone."""
+        self._paths = paths
+        self._timers = timers
+        self._pod_resources = pod_resources
+        self._links = Links(paths)
+        self._grants = Grants(paths, timers, pod_resources, self._links)
+        self._claims: list[Claims] = []
+        self._orphans = Orphans()
+        self._index = OfferIndex([])
+        self._boot_id = paths.boot_id()
+        self._said: set[str] = set()
+        self._granted = Signal()
+        self._offered = Signal()
+        pod_resources.on_answer = self._apply_answer
+
+    @property
+    def problem(self) -> str | None:
+        """Why some holdings are not on the disk."""
+        return self._grants.journal.problem
+
+    @property
+    def has_orphans(self) -> bool:
+        return bool(self._orphans.all)
+
+    def holdings(self) -> list[Holding]:
+        pods, claims = self._pod_resources.pods, {each.driver: each for each in self._claims}
+        found = [
+            holding
+            for holding in self._grants.holdings.values()
+            if holding.api is Api.DEVICE_PLUGIN or holding.plugin not in claims
+        ]
+        for holding in (holding for each in claims.values() for holding in each.holdings()):
+            # A claim outlives the pod that it was prepared for. Claims on a shared device have one key.
+            is_outdated = holding.exclusive and pods.get(holding.key, holding.pod) != holding.pod
+            found.append(replace(holding, pod=pods[holding.key]) if is_outdated else holding)
+        return found
+
+    def offer(
+        self, api: Api, plugin: str, offers: Mapping[str, Offer], replica_ids: Mapping[str, str] | None = None
+    ) -> None:
+        """Replaces what a plugin offers. Call `review` after the last of these."""
+        self.tables[api, plugin] = OfferTable(api, plugin, offers, replica_ids)
+        self._index, self.is_outdated = OfferIndex(self.tables.values()), True
+        self._offered.fire()
+
+    def is_offered(self, device: Device) -> bool:
+        return any((device.resource, device.id) in table.devices for table in self.tables.values())
+
+    def withdraw(self, api: Api, plugin: str) -> None:
+        self.tables.pop((api, plugin), None)
+        self._index, self.is_outdated = OfferIndex(self.tables.values()), True
+
+    @contextmanager
+    def counting(self, claims: Claims) -> Iterator[None]:
+        self._claims.append(claims)
+        try:
+            yield
+        finally:
+            self._claims.remove(claims)
+
+    async def run(self) -> NoReturn:
+        """Asks PodResources after a grant, to learn its pod, and then only while something depends on a pod's end."""
+
+        async def note_overlaps() -> None:
+            async for _ in self._offered.follow():
+                await asyncio.sleep(_NOTE_DELAY)
+                for note in (
+                    self._index.overlap_notes()
+                    if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables)
+                    else ()
+                ):
+                    self._say_once(logging.INFO, note)
+
+        with self._pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):
+            async with background(note_overlaps()):
+                while True:
+                    await self._granted.changed_from(self._granted.value)
+                    await asyncio.sleep(self._timers.grant)
+                    self._pod_resources.prompt()
+
+    # Granting.
+
+    async def require_free(self, table: OfferTable, ids: Sequence[str], claim: Claim | None = None) -> None:
+        """Raises `DeviceWithheld` unless `ids` may be granted. A list can be stale, so it looks at the disk afresh.
+
+        Call it before a grant is stored, and again after. Of two instances that grant at once, one then sees the other.
+        """
+        is_outdated = self.is_outdated or self.tables.get((table.api, table.plugin)) is not table
+        if self._catch_up(but=table.plugin if claim else None) or is_outdated:
+            self.review()
+        if self._obstacle(table, ids, claim):
+            await self._pod_resources.refresh()  # Its pod may have ended since we last asked.
+            self.review()
+            if obstacle := self._obstacle(table, ids, claim):
+                raise obstacle
+
+    def record(self, table: OfferTable, ids: Sequence[str], edits: Edits) -> Edits:
+        """Stores a device plugin's grant, and returns its edits with links for the nodes that may move."""
+        holdings = [table.offers[id].holding(table.api, table.plugin, id, id, self._boot_id) for id in ids]
+        links: dict[str, str] = {}
+        for holding in {holding.device: holding for holding in holdings if holding.follows}.values():
+            links |= self._links.make(holding)
+        if holdings:
+            self._grants.add([replace(h, follows=False) if h.follows and not links else h for h in holdings])
+            self._granted.fire()
+        if self._orphans.all:
+            self.review()
+        nodes = [replace(node, host_path=links.get(node.host_path, node.host_path)) for node in edits.nodes if links]
+        return replace(edits, nodes=nodes) if links else edits
+
+    def _obstacle(self, table: OfferTable, ids: Sequence[str], claim: Claim | None) -> DeviceWithheld | None:
+        for id in ids if self._orphans.all else ():
+            device = table.offers[id].device
+            offered = table.offered[device.resource, device.id]
+            orphans = self._orphans.overlapping(offered.hardware, (device.resource, device.id))
+            if holders := [orphan.holding for orphan in orphans if not claim or orphan.holding.claim != claim]:
+                held = {holding.id for holding in self.holdings() if holding.key[:2] == (table.api, table.plugin)}
+                if not availability.may_grant(offered, offered.ids.keys() & ids, holders, held):
+                    return DeviceWithheld(id, holders)
+        return None
+
+    # Following a device.
+
+    def may_follow(self, holding: Holding, offer: Offer) -> bool:
+        """Whether the holding may move to the hardware that its ID names now. Not if a pod that cannot move has it."""
+        new = not_covered(offer.hardware, holding.hardware)
+        return not any(orphan.offered_as is None for orphan in self._orphans.overlapping(new))
+
+    def is_anothers(self, holding: Holding, host_path: str) -> bool:
+        """Whether a node of a holding whose device is gone has passed to other hardware."""
+        behind = self._index.behind(replace(holding, nodes=((host_path, ""),)))
+        return bool(behind) and not overlap(behind, holding.hardware or behind)
+
+    def _follow(self, holding: Holding, offer: Offer | None) -> None:
+        """Stores the hardware that a device plugin's ID names now, and points its links there."""
+        may_follow = offer is not None and self.may_follow(holding, offer)
+        if offer and may_follow:
+            if not holding.hardware:
+                self._grants.update([replace(self._index.identified(holding), boot_id=self._boot_id)])
+            elif holding.boot_id != self._boot_id:  # No container has outlived the reboot with an old node.
+                self._grants.update([replace(holding, hardware=offer.hardware, boot_id=self._boot_id)])
+            elif new := not_covered(offer.hardware, holding.hardware):
+                self._grants.update([replace(holding, hardware=(*holding.hardware, *new))])
+        if holding.follows:
+            places = (
+                followed_nodes(holding.nodes, offer.device) if offer and may_follow else [None] * len(holding.nodes)
+            )
+            targets = [
+                offer.device.edits.nodes[place].host_path
+                if offer and place is not None
+                else NOWHERE
+                if self.is_anothers(holding, old)
+                else old
+                for place, old in zip(places, self._links.targets(holding), strict=True)
+            ]
+            self._links.point(holding, targets)
+
+    # Reviewing.
+
+    def refresh(self) -> None:
+        """Reviews, after a look at what other instances and the kubelet have written."""
+        self._catch_up()
+        self.review()
+
+    def review(self) -> None:
+        """Works out afresh which holdings are orphans, and what they withhold."""
+        self.is_outdated = False
+        before, holdings = {orphan.holding.key for orphan in self._orphans.all}, self.holdings()
+        offers = [self._offer_of(holding) for holding in holdings]
+        orphans = [*filter(None, map(self._as_orphan, holdings, offers)), *self._untraced()]
+        self._orphans = Orphans(orphans)
+        held: defaultdict[Plugin, set[str]] = defaultdict(set)
+        gone: defaultdict[Plugin, dict[str, Holding]] = defaultdict(dict)
+        for holding, offer in zip(holdings, offers, strict=True):
+            held[holding.api, holding.plugin].add(holding.id)
+            if offer is None:
+                gone[holding.api, holding.plugin][holding.id] = holding
+            if holding.api is Api.DEVICE_PLUGIN:
+                self._follow(holding, offer)
+        tables = self.tables.items() if orphans else ()
+        withheld = {plugin: ids for plugin, table in tables if (ids := self._withheld_from(table, held[plugin]))}
+        if (withheld, gone) != (self.withheld, self.gone):
+            _log_changes(self.withheld, withheld)
+            self.withheld, self.gone = withheld, dict(gone)
+            self.changed.fire()
+        if any(orphan.holding.key not in before for orphan in orphans):
+            self._pod_resources.prompt()
+
+    def _offer_of(self, holding: Holding) -> Offer | None:
+        table = self.tables.get((holding.api, holding.plugin))
+        return table.offers.get(holding.id) if table else None
+
+    def _as_orphan(self, holding: Holding, offer: Offer | None) -> Orphan | None:
+        if not holding.hardware:
+            holding = self._index.identified(holding)
+            if not offer and not self._index.is_known(holding):
+                return self._unknown(holding)
+        hardware = list(holding.hardware)
+        if offer and holding.boot_id != self._boot_id and holding.boot_id:
+            hardware = []
+        if not holding.follows and (not offer or holding.nodes != node_paths(offer.device)):
+            hardware += sorted(self._index.behind(holding, offer))  # A restart gets whatever is at its old paths.
+        if not offer:
+            return Orphan(holding, tuple(hardware))
+        # While a reload replaces a driver, another may already offer what this one is about to drop.
+        left = tuple(hardware) if offer.inventory.is_being_replaced else not_covered(hardware, offer.reach)
+        return Orphan(holding, left, (offer.device.resource, offer.device.id)) if left else None
+
+    def _unknown(self, holding: Holding) -> Orphan:
+        """Returns an orphan of which nothing tells what it holds."""
+        if (label := dns_label(holding.plugin)) in self._grants.journal.incomplete:
+            return Orphan(replace(holding, exclusive=True), (whole_resource(label),))
+        if (
+            self.is_settled()
+            and holding.pod
+            and any(holding.resource == key[0] for table in self.tables.values() for key in table.devices)
+        ):
+            self._say_once(
+                logging.WARNING,
+                f"{holding.plugin}: {holding.holder} holds {holding.id!r}, which is not offered, and nothing tells "
+                "which hardware that is; if it is now offered under another ID, end that pod",
+            )
+        return Orphan(holding, ())
+
+    def _untraced(self) -> Iterator[Orphan]:
+        """Yields an orphan for each damaged file, for as long as the kubelet has not told what is held."""
+        for label in () if self._grants.kubelet_has_told else self._grants.journal.incomplete:
+            yield Orphan(Holding(api=Api.DEVICE_PLUGIN, plugin=label, id="", exclusive=True), (whole_resource(label),))
+
+    def _withheld_from(self, table: OfferTable, held: set[str]) -> Withheld:
+        withheld: dict[str, Sequence[Holding]] = {}
+        for device, offered in table.offered.items():
+            if holders := [orphan.holding for orphan in self._orphans.overlapping(offered.hardware, device)]:
+                withheld |= dict.fromkeys(availability.withheld_ids(offered, holders, held), holders)
+        return withheld
+
+    def _catch_up(self, but: str | None = None) -> bool:
+        return any([self._grants.read(), *(claims.has_news() for claims in self._claims if claims.driver != but)])
+
+    def _apply_answer(self) -> None:
+        def is_wanted(key: Key) -> bool:
+            """Of others' DRA drivers, only ours under the other API can be matched with our devices."""
+            return key[0] is Api.DEVICE_PLUGIN or key[1] in drivers
+
+        has_claims = any(api is Api.DRA for api, _, _ in self._pod_resources.pods)
+        tables = [table for table in self.tables.values() if table.api is Api.DEVICE_PLUGIN and has_claims]
+        drivers = {offer.inventory.driver.name for table in tables for offer, _ in table.devices.values()}
+        orphans = {orphan.holding.key for orphan in self._orphans.all} if self.is_settled() else set()
+        if any([self._grants.read(), self._grants.apply_answer(is_wanted, orphans)]) or self._orphans.all:
+            self.review()
+
+    def _on_poll(self) -> None:
+        self._boot_id = self._paths.boot_id()
+        self.refresh()
+        waited_for = self.waited_for()
+        if (error := self._pod_resources.error) and waited_for and not self._pod_resources.has_answered:
+            self._say_once(
+                logging.WARNING,
+                f"cannot ask which pods hold devices ({error.status.name.lower()} at {self._pod_resources.socket}), so "
+                "every grant counts as held. Check --kubelet-root",
+            )
+        elif any(each.api is Api.DEVICE_PLUGIN and not self._grants.is_shown(each.key) for each in waited_for):
+            self.wants_checkpoint.fire()
+
+    def waited_for(self) -> list[Holding]:
+        """Returns the holdings whose end would change a list."""
+        listed = (holding for plugin, gone in self.gone.items() if plugin in self.tables for holding in gone.values())
+        return [*listed, *(each for ids in self.withheld.values() for holders in ids.values() for each in holders)]
+
+    def _poll_interval(self) -> float | None:
+        unsure = self._pod_resources.error is None and self._grants.has_new
+        if self.withheld or unsure:
+            return self._timers.pod_resources_hurry
+        return self._timers.pod_resources_poll if self.waited_for() or self.problem else None
+
+    def _say_once(self, level: int, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, "%s", text)
+
+
+def _log_changes(before: Mapping[Plugin, Withheld], after: Mapping[Plugin, Withheld]) -> None:
+    for api, plugin in {**before, **after}:
+        old, new = before.get((api, plugin), {}), after.get((api, plugin), {})
+        extra = {"driver" if api is Api.DRA else "resource": plugin}
+        by_reason = defaultdict(list)
+        for id, holders in new.items():
+            if (names := [each.holder for each in holders]) != [each.holder for each in old.get(id, ())]:
+                by_reason[holders[0].api, name_some(list(dict.fromkeys(names)))].append(id)
+        for (through, waits_for), ids in by_reason.items():
+            text = f"withholding {name_some(sorted(ids))} while pods hold them through {API_NAMES[through]}"
+            log.warning("%s: %s; waiting for the end of %s", plugin, text, waits_for, extra=extra)
+        if freed := sorted(old.keys() - new.keys()):
+            log.info("%s: no longer withholding %s", plugin, name_some(freed), extra=extra)

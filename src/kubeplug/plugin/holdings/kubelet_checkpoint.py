@@ -1,0 +1,73 @@
+"""Reads the grants in the kubelet's `kubelet_internal_checkpoint`, whichever device plugin made them."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+
+from kubeplug import linux
+from kubeplug.driver import Api
+from kubeplug.plugin.holdings.availability import Holding, Key
+from kubeplug.system.files import Stamp, stamp
+from kubeplug.wire.proto import deviceplugin_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "kubelet_internal_checkpoint"
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str = ""
+    ResourceName: str = ""
+    DeviceIDs: dict[str, list[str] | None] | None = None
+    AllocResp: bytes | None = None
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None = None
+
+
+class _File(msgspec.Struct):
+    Data: _Data
+
+
+class KubeletCheckpoint:
+    """Unlike PodResources, it has the plugins' replies, and the grants of init containers and of a starting kubelet.
+
+    It also keeps those of ended pods, until the kubelet next writes it.
+    """
+
+    def __init__(self, plugin_directory: Path) -> None:
+        self.entries: dict[Key, _Entry] | None = None
+        """None while the file is missing or unreadable."""
+        self._path = plugin_directory / FILE_NAME
+        self._stamp: Stamp | None = None
+
+    def read(self) -> bool:
+        """Catches up with the file, and says whether it has been written."""
+        if (present := stamp(self._path)) == self._stamp:
+            return False
+        self._stamp, self.entries = present, None
+        try:
+            self.entries = {
+                (Api.DEVICE_PLUGIN, entry.ResourceName, id): entry
+                for entry in msgspec.json.decode(self._path.read_bytes(), type=_File).Data.PodDeviceEntries or ()
+                for ids in (entry.DeviceIDs or {}).values()
+                for id in ids or ()
+            }
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+            log.debug("cannot read %s: %s", self._path, error)
+        return True
+
+    def pod_uid(self, key: Key) -> str | None:
+        return self.entries[key].PodUID if self.entries and key in self.entries else None
+
+    def holding(self, key: Key) -> Holding:
+        """Returns what is known of a grant, which is only its ID if the file lacks it."""
+        try:
+            reply = pb.ContainerEdits.FromString((self.entries or {})[key].AllocResp or b"")
+        except Exception:
+            reply = pb.ContainerEdits()
+        nodes = [(spec.host_path, spec.container_path) for spec in reply.devices or reply.mounts]
+        nodes = [(host, inside) for host, inside in nodes if host.startswith("/") and not linux.is_control_node(host)]
+        return Holding(api=key[0], plugin=key[1], id=key[2], resource=key[1], replica_id=key[2], nodes=tuple(nodes))

@@ -1,0 +1,247 @@
+"""What the APIs offer now, and the hardware behind it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from kubeplug import linux
+from kubeplug.driver import Api
+from kubeplug.model.device import Device
+from kubeplug.model.dra_names import dns_label, dra_device_name, qualified_device_name
+from kubeplug.plugin.holdings.availability import Holding, Offered, overlapping_resources
+from kubeplug.plugin.inventory.inventory import Inventory
+
+_UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
+
+
+def whole_resource(label: str) -> str:
+    """Names all of a resource's devices as hardware, for a holding of which nothing more is known."""
+    return f"resource:{label}"
+
+
+def _resolved(host_path: str, root: Path) -> str:
+    with suppress(OSError):
+        return linux.resolve(host_path, root)
+    return host_path
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    device: Device
+    inventory: Inventory
+
+    @property
+    def nodes(self) -> list[str]:
+        """The real paths of its nodes, but for control nodes."""
+        paths = (_resolved(node.host_path, self.inventory.driver.host_root) for node in self.device.edits.nodes)
+        return [path for path in paths if not linux.is_control_node(path)]
+
+    @property
+    def hardware(self) -> tuple[str, ...]:
+        """What a grant of it holds."""
+        return tuple(self.device.hardware) or self._own_nodes() or self._by_id()
+
+    @property
+    def reach(self) -> tuple[str, ...]:
+        """What a pod could use through it. Devices that differ only in their IDs all reach their common nodes."""
+        return tuple(self.device.hardware) or self._own_nodes() or (*self._by_id(), *self.nodes)
+
+    @property
+    def common_nodes(self) -> tuple[str, ...]:
+        """The host paths that its fellow devices have too."""
+        common = self.inventory.snapshot.value.common_nodes(self.device.resource)
+        return tuple(node.host_path for node in self.device.edits.nodes if node.host_path in common)
+
+    def _own_nodes(self) -> tuple[str, ...]:
+        shared = {_resolved(path, self.inventory.driver.host_root) for path in self.common_nodes}
+        return tuple(path for path in self.nodes if path not in shared)
+
+    def _by_id(self) -> tuple[str, ...]:
+        """Names it by the driver's name and by its class, either of which may change."""
+        driver, id = self.inventory.driver, self.device.id.replace("/", "%2F")
+        return f"{driver.name}:{id}", f"{type(driver).__name__}:{id}"
+
+    def holding(self, api: Api, plugin: str, id: str, replica_id: str, boot_id: str) -> Holding:
+        device = self.device
+        return Holding(
+            api=api,
+            plugin=plugin,
+            id=id,
+            driver=self.inventory.driver.name,
+            resource=device.resource,
+            device=device.id,
+            replica_id=replica_id,
+            hardware=self.hardware,
+            exclusive=is_exclusive(device),
+            nodes=node_paths(device),
+            common_nodes=self.common_nodes,
+            follows=device.hotplug,
+            boot_id=boot_id,
+        )
+
+
+def is_exclusive(device: Device) -> bool:
+    return device.replica_count == 1 and not device.shareable
+
+
+def node_paths(device: Device) -> tuple[tuple[str, str], ...]:
+    return tuple((node.host_path, node.container_path) for node in device.edits.nodes)
+
+
+class OfferTable:
+    """One plugin's offers, by the IDs that its API knows."""
+
+    def __init__(
+        self, api: Api, plugin: str, offers: Mapping[str, Offer], replica_ids: Mapping[str, str] | None
+    ) -> None:
+        """`replica_ids` is for an API whose IDs are not those."""
+        self.api, self.plugin, self.offers = api, plugin, offers
+        self._replica_ids = replica_ids or {}
+
+    def replica_id(self, id: str) -> str:
+        return self._replica_ids.get(id, id)
+
+    @cached_property
+    def devices(self) -> dict[tuple[str, str], tuple[Offer, dict[str, str]]]:
+        """By resource and device ID, each offer with the replica IDs of its IDs."""
+        devices: dict[tuple[str, str], tuple[Offer, dict[str, str]]] = {}
+        for id, offer in self.offers.items():
+            devices.setdefault((offer.device.resource, offer.device.id), (offer, {}))[1][id] = self.replica_id(id)
+        return devices
+
+    @cached_property
+    def by_replica(self) -> dict[tuple[str, str], Offer]:
+        return {(offer.device.resource, self.replica_id(id)): offer for id, offer in self.offers.items()}
+
+    @cached_property
+    def offered(self) -> dict[tuple[str, str], Offered]:
+        labels = {resource: whole_resource(dns_label(resource)) for resource in {key[0] for key in self.devices}}
+        return {
+            key: Offered(self.api, self.plugin, *key, ids, (*offer.reach, labels[key[0]]))
+            for key, (offer, ids) in self.devices.items()
+        }
+
+
+class OfferIndex:
+    """Matches a holding with the devices on offer, by whatever it says of itself."""
+
+    def __init__(self, tables: Iterable[OfferTable]) -> None:
+        self._tables = list(tables)
+
+    def identified(self, holding: Holding) -> Holding:
+        """Returns another program's grant with the hardware, and the sharing, of the devices that it matches."""
+        if match := self._by_name(holding):
+            offer, replica_id = match
+            known = offer.holding(*holding.key, replica_id, holding.boot_id)
+            hardware = {*offer.hardware, *self.behind(holding, offer)}
+            return replace(
+                known,
+                hardware=tuple(sorted(hardware)),
+                pod=holding.pod,
+                claim=holding.claim,
+                nodes=holding.nodes,
+                follows=holding.follows,
+            )
+
+        # Its ID is gone, so the sharing has changed, or the resource's name, or the hardware.
+        device, is_replica, _ = (holding.device or holding.id).partition("::")
+        domain = (holding.resource or holding.plugin).partition("/")[0]
+        is_unique = len(device) >= _UNIQUE_ID_LENGTH
+        alike = [o for o in self._by_device.get(device, ()) if is_unique or o.device.resource.startswith(f"{domain}/")]
+        hardware = {name for offer in alike for name in offer.hardware} or {
+            *self.behind(holding),
+            *[device] * is_unique,
+        }
+        exclusive = (
+            holding.exclusive
+            if holding.device
+            else bool(alike) and not is_replica and isinstance(alike[0].device.replicas, int)
+        )
+        return replace(holding, hardware=tuple(sorted(hardware)), exclusive=exclusive)
+
+    def is_known(self, holding: Holding) -> bool:
+        """Whether another program's grant tells anything of what it holds."""
+        device = (holding.device or holding.id).partition("::")[0]
+        return bool(holding.nodes or holding.hardware not in ((), (device,)) or device in self._by_whole)
+
+    def behind(self, holding: Holding, own: Offer | None = None) -> set[str]:
+        """Returns the hardware to which the holding's nodes lead now, but for the nodes that `own` has."""
+        roots = {offer.inventory.driver.host_root for offer in self._offers} if holding.nodes else ()
+        granted = [path for path, _ in holding.nodes if path not in holding.common_nodes]
+        paths = {_resolved(path, root) for path in granted for root in roots} - set(own.nodes if own else ())
+        owners = [self._by_node[path] for path in paths if path in self._by_node]
+        # A node that different devices have is a control node, unless the holding has no other.
+        particular = {name for each in owners for name in set.intersection(*each)}
+        if particular or own or len(owners) < len(paths):
+            return particular
+        return {name for each in owners for hardware in each for name in hardware}
+
+    def overlap_notes(self) -> list[str]:
+        return overlap_notes(offer.device for offer in self._offers)
+
+    @cached_property
+    def _offers(self) -> list[Offer]:
+        return [offer for table in self._tables for offer, _ in table.devices.values()]
+
+    def _by_name(self, holding: Holding) -> tuple[Offer, str] | None:
+        """Returns the offer and the replica ID that have the holding's ID, or would have it under its API."""
+        if holding.api is Api.DRA and not holding.device:
+            return self._by_dra_name.get((holding.plugin, holding.id))
+        resource, replica_id = holding.resource or holding.plugin, holding.replica_id or holding.id
+        for table in self._tables:
+            offer = (
+                table.offers.get(replica_id)
+                if table.api is Api.DEVICE_PLUGIN
+                else table.by_replica.get((resource, replica_id))
+            )
+            if offer and offer.device.resource == resource:
+                return offer, replica_id
+        return None
+
+    @cached_property
+    def _by_dra_name(self) -> dict[tuple[str, str], tuple[Offer, str]]:
+        return {
+            (offer.inventory.driver.name, name(offer.device, id)): (offer, id)
+            for offer in self._offers
+            for id in offer.device.replica_ids
+            for name in (dra_device_name, qualified_device_name)
+        }
+
+    @cached_property
+    def _by_device(self) -> dict[str, list[Offer]]:
+        offers = defaultdict(list)
+        for offer in self._offers:
+            offers[offer.device.id].append(offer)
+        return offers
+
+    @cached_property
+    def _by_whole(self) -> set[str]:
+        return {name.partition("/")[0] for offer in self._offers for name in offer.device.hardware}
+
+    @cached_property
+    def _by_node(self) -> dict[str, list[set[str]]]:
+        hardware = defaultdict(list)
+        for offer in self._offers:
+            for path in offer.nodes:
+                hardware[path].append(set(offer.hardware))
+        return hardware
+
+
+def overlap_notes(devices: Iterable[Device]) -> list[str]:
+    """Tells the operator of resources that the config puts on the same hardware."""
+    pairs = overlapping_resources((device.resource, device.hardware) for device in devices)
+    return [
+        f"{first} and {second} both offer {name}, so a pod of each can use it at once; drop one if that is not meant"
+        for (first, second), name in sorted(pairs.items())
+    ]
+
+
+def followed_nodes(granted: Sequence[tuple[str, str]], device: Device) -> list[int | None]:
+    """Returns, for each node that was granted, the place of the node that the device has for it now."""
+    present = [node.container_path for node in device.edits.nodes]
+    if len(present) == len(granted):
+        return list(range(len(present)))
+    return [present.index(path) if path in present else None for _, path in granted]

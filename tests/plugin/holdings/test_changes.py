@@ -1,0 +1,225 @@
+"""A pod holds a device, its ID changes, and a second pod asks. These run on the embedded node, on a virtual clock."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from kubeplug import Api, DeviceNode, Edits
+from kubeplug.node import Phase, PodError
+from tests.plugin.dra.rig import Hooked
+from tests.support.clock import HOUR, pass_time
+from tests.support.drivers import RESOURCE, Scripted, card
+
+DP, DRA = Api.DEVICE_PLUGIN, Api.DRA
+OTHER = "example.com/other"
+
+
+def port(id, *numbers, resource=RESOURCE, **fields):
+    return card(id, resource, edits=Edits(nodes=[DeviceNode(f"/dev/port{n}") for n in numbers]), **fields)
+
+
+def named(name, *devices, kind=Scripted):
+    driver = kind(*devices)
+    driver.name = name
+    return driver
+
+
+def free(node, resource=RESOURCE):
+    """How many more pods the node's own allocators would admit."""
+    listed = node.kubelet.devices.state.free_count(resource)
+    published = [each.key for each in node.published if each.body["attributes"]["resource"]["string"] == resource]
+    tainted = {each.key for each in node.published if each.body.get("taints")}
+    return listed + len(set(published) - node.allocated - tainted)
+
+
+SPARE = port("spare", 9, resource="example.com/spare")
+CHANGES = {
+    "a new ID": ([port("a", 0)], [port("b", 0)]),
+    "one more node": ([port("a", 0)], [port("b", 0, 1)]),
+    "shared to exclusive": ([port("a", 0, replicas=2)], [port("a", 0)]),
+    "exclusive to shared": ([port("a", 0)], [port("a", 0, replicas=2)]),
+    "a new resource": ([port("a", 0)], [port("b", 0, resource=OTHER)]),
+    "no nodes": ([card("a", replicas=2)], [card("a", OTHER)]),
+    "split into parts": ([card("a", hardware=["gpu"])], [card("p", hardware=["gpu/0"])]),
+    "parts joined": ([card("p", hardware=["gpu/0"])], [card("a", hardware=["gpu"])]),
+    "part of it moves to another ID": ([port("a", 0, 1)], [port("a", 0), port("b", 1, resource=OTHER)]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("how", ["reload", "restart"])
+@pytest.mark.parametrize(("before", "after"), [(DP, DP), (DRA, DRA), (DP, DRA), (DRA, DP)])
+async def test_held_hardware_is_withheld_until_its_pod_ends(node, served, change, how, before, after, caplog):
+    old, new = CHANGES[change]
+    resource = new[-1].resource
+    async with AsyncExitStack() as stack:
+        serving = await stack.enter_async_context(served((Scripted(*old, SPARE), before)))
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1}, "first")
+        if how == "reload":
+            await serving.update([(Scripted(*new, SPARE), after)])
+        else:
+            await stack.aclose()
+            await stack.enter_async_context(served((Scripted(*new, SPARE), after)))
+        await pass_time(45)
+        assert (free(node, resource), free(node, SPARE.resource)) == (0, 1)
+        assert "waiting for the end of the pod default/first" in caplog.text
+        await node.delete(first)
+        await pass_time(3)
+        assert free(node, resource) == new[-1].replica_count
+        await node.admit({resource: 1})
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_sharing_loses_only_a_replica_for_each_orphan(node, served, api):
+    async with served((driver := Scripted(port("a", 0, replicas=4)), api)):
+        await pass_time(2)
+        pods = [await node.admit({RESOURCE: 1}) for _ in range(2)]
+        driver.set(port("b", 0, replicas=5))
+        for left in 3, 4:
+            await pass_time(3)
+            assert free(node) == left
+            await node.delete(pods.pop())
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_overlap_that_the_config_asks_for_is_served_with_a_note(node, served, api, caplog):
+    caplog.set_level("INFO")
+    async with served((Scripted(card("a", hardware=["cam"]), card("b", OTHER, hardware=["cam/video"])), api)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+        await pass_time(2)
+        await node.admit({OTHER: 1})
+    assert caplog.text.count(f"{RESOURCE} and {OTHER} both offer cam/video") == 1
+
+
+@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("nodes", [[(0, 7), (1, 7), (2, 7)], [(0, 7), (1, 7)], [(7,), (7,), (7,)]], ids=str)
+async def test_a_node_that_all_devices_share_is_nobodys_hardware(node, served, api, nodes):
+    devices = [port(f"d{number}", *own) for number, own in enumerate(nodes)]
+    async with served((driver := Scripted(*devices), api)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        assert pod.device_ids == ["d0"]
+        driver.set(*devices[1:])
+        await pass_time(3)
+        assert free(node) == len(devices) - 1
+        await node.restart_container(pod)
+
+
+@pytest.mark.parametrize("event", ["a kubelet restart", "a reboot"])
+async def test_a_holding_outlasts_the_kubelet(node, served, event):
+    async with served((Scripted(port("a", 0)), DP)):
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1})
+        await (node.restart() if event == "a kubelet restart" else node.reboot())
+        await pass_time(60)
+    assert node.pod(first).phase is Phase.RUNNING
+    async with served((Scripted(port("b", 0)), DP)):
+        await pass_time(60)
+        assert free(node) == 0
+
+
+async def test_a_pod_that_ended_while_no_instance_ran_holds_nothing(node, served):
+    async with served((Scripted(port("a", 0)), DP)):
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1})
+    await pass_time(1)
+    await node.delete(first)
+    async with served((Scripted(port("b", 0)), DP)):
+        await pass_time(3)
+        assert (free(node), node.capacity[RESOURCE]) == (1, 1)
+
+
+async def test_an_init_container_holds_its_device_though_pod_resources_does_not_show_it(node, served):
+    spec = {
+        "initContainers": [{"name": "flash", "resources": {"limits": {RESOURCE: 1}}}],
+        "containers": [{"name": "app"}],
+    }
+    async with served((driver := Scripted(port("a", 0)), DP)):
+        await pass_time(2)
+        first = await node.admit({"kind": "Pod", "spec": spec})
+        await pass_time(60)
+        driver.set(port("b", 0))
+        await pass_time(60)
+        assert free(node) == 0
+        await node.delete(first)
+        await pass_time(3)
+        assert free(node) == 1
+
+
+@pytest.mark.parametrize(("one", "two"), [(DP, DP), (DP, DRA), (DRA, DP), (DRA, DRA)])
+async def test_of_two_instances_that_offer_one_device_under_two_names_only_one_grants_it(node, served, one, two):
+    async with (
+        served((Scripted(port("a", 0)), one)),
+        served((named("new.example.com", port("a", 0, resource=OTHER)), two)),
+    ):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1}, "first")
+        with pytest.raises(PodError, match=r"is withheld|no device"):
+            await node.admit({OTHER: 1})
+
+
+@pytest.mark.parametrize("how", ["reload", "restart"])
+@pytest.mark.parametrize("change", ["removed", "renamed", "moved to the other API"])
+async def test_a_pod_can_end_after_its_dra_driver_has_left_the_config(node, served, change, how):
+    new = {
+        "removed": (named("else.example.com", SPARE), DP),
+        "renamed": (named("new.example.com", port("a", 0)), DRA),
+        "moved to the other API": (Scripted(port("a", 0)), DP),
+    }[change]
+    async with AsyncExitStack() as stack:
+        serving = await stack.enter_async_context(served((old := Hooked(port("a", 0), port("b", 1)), DRA)))
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1})
+        if how == "reload":
+            await serving.update([new])
+        else:
+            await stack.aclose()
+            await stack.enter_async_context(served(new))
+        await pass_time(120)
+        assert free(node) == 0
+        await node.restart()
+        await pass_time(5)
+        await node.restart_container(first)
+        await node.delete(first)
+        await pass_time(3)
+        assert free(node) == (change != "removed")
+        assert not list(node.root.glob(f"plugins_registry/{Scripted.name}*"))
+        assert not list(node.root.glob("cdi/*"))
+    assert old.calls == ["prepare a", "release a"][: 2 if how == "reload" else 1]
+
+
+async def test_a_retired_driver_gives_way_to_an_instance_that_serves_it(node, served):
+    async with served((Scripted(port("a", 0), port("b", 1)), DRA)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+    async with served((named("else.example.com", SPARE), DP)):
+        await pass_time(5)
+        async with served((Scripted(port("a", 0), port("b", 1)), DRA)):
+            await pass_time(60)
+            assert len(list(node.root.glob("plugins_registry/*.sock"))) == 1
+            await node.admit({RESOURCE: 1})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_name_stays_with_its_resource_when_the_config_is_reordered(node, served, order):
+    devices = [port("a", 0), port("a", 0, resource=OTHER)][::order]
+    names = []
+    for each in devices, devices[::-1]:
+        async with served((Scripted(*each), DRA)):
+            await pass_time(2)
+            names.append({found.key[2]: found.body["attributes"]["resource"]["string"] for found in node.published})
+    assert names[0] == names[1]
+    assert names[0]["a"] == devices[0].resource
+
+
+async def test_nothing_wakes_for_a_pod_whose_device_is_as_it_was(node, served):
+    async with served((Scripted(port("a", 0), port("b", 1)), DP)) as serving:
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+        await pass_time(5)
+        questions = sum(call.method == "List" for call in node.calls)
+        await pass_time(HOUR)
+        assert sum(call.method == "List" for call in node.calls) == questions
+        assert [holding.pod for holding in serving.account.holdings()] == ["default/pod-1"]

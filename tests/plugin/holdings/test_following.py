@@ -1,0 +1,83 @@
+"""A container that restarts gets the node that its device has now."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from kubeplug import Api, DeviceNode, Edits
+from kubeplug.node import PodError
+from tests.support.clock import pass_time
+from tests.support.drivers import RESOURCE, Scripted, card
+
+
+def stick(serial, tty):
+    return card(serial, edits=Edits(nodes=[DeviceNode(tty, "/dev/zigbee")]), hardware=[serial], hotplug=True)
+
+
+def paths(pod):
+    return [(node.host_path, node.container_path) for node in pod.edits.nodes]
+
+
+@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("while_stopped", [False, True])
+async def test_two_sticks_swap_their_nodes(node, served, api, while_stopped):
+    swapped = stick("A", "/dev/tty1"), stick("B", "/dev/tty0")
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(
+            served((driver := Scripted(stick("A", "/dev/tty0"), stick("B", "/dev/tty1")), api))
+        )
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        assert paths(pod) == [("/dev/tty0", "/dev/zigbee")]
+        if while_stopped:
+            await stack.aclose()
+            await stack.enter_async_context(served((Scripted(*swapped), api)))
+        else:
+            driver.set(*swapped)
+        await pass_time(2)
+        assert paths(await node.restart_container(pod)) == [("/dev/tty1", "/dev/zigbee")]
+        assert paths(await node.admit({RESOURCE: 1})) == [("/dev/tty0", "/dev/zigbee")]
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_container_does_not_get_another_stick_that_has_taken_its_node(node, served, api):
+    async with served((driver := Scripted(stick("A", "/dev/tty0")), api)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        driver.set(stick("B", "/dev/tty0"))
+        await pass_time(2)
+        with pytest.raises(PodError, match="CreateContainerError"):
+            await node.restart_container(pod)
+        await node.admit({RESOURCE: 1})
+        driver.set(stick("A", "/dev/tty2"), stick("B", "/dev/tty0"))
+        await pass_time(70)
+        assert paths(node.pod(pod)) == [("/dev/tty2", "/dev/zigbee")]
+
+
+async def test_a_claim_follows_a_link_and_a_node_that_is_renumbered_in_the_container_too(node, served, tmp_path):
+    def devices(number):
+        nodes = [DeviceNode(tmp_path / "by-id", "/dev/serial"), DeviceNode(f"/dev/bus/usb/001/00{number}")]
+        (tmp_path / f"tty{number}").touch()
+        (tmp_path / "by-id").unlink(missing_ok=True)
+        (tmp_path / "by-id").symlink_to(f"tty{number}")
+        return card("a", edits=Edits(nodes=nodes), hardware=["stick"])
+
+    async with served((driver := Scripted(devices(2)), Api.DRA)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        driver.set(devices(3))
+        await pass_time(1)
+        expected = [(f"{tmp_path}/tty3", "/dev/serial"), ("/dev/bus/usb/001/003",) * 2]
+        assert paths(await node.restart_container(pod)) == expected
+
+
+async def test_links_go_with_their_last_pod(node, served):
+    async with served((driver := Scripted(stick("A", "/dev/tty0")), Api.DEVICE_PLUGIN)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        assert list(node.root.glob("device-plugins/.kubeplug/links/*"))
+        await pass_time(2)
+        driver.set()
+        await node.delete(pod)
+        await pass_time(15)
+    assert not list(node.root.glob("device-plugins/.kubeplug/*/*"))
