@@ -18,6 +18,10 @@ tests:
       - {series: 'kubeplug_unhealthy_device{node="b", resource="r", device="d", health="Unhealthy"}', values: _x10 1x10}
       - {series: 'kubeplug_config_valid{node="a"}', values: 0x20}
       - {series: 'kubeplug_config_valid{node="b"}', values: 1x20}
+      - {series: 'kubeplug_devices_left_out{node="a", resource="r"}', values: 2x20}
+      - {series: 'kubeplug_devices_left_out{node="b", resource="r"}', values: 0x20}
+      - {series: 'kubeplug_holdings_saved{node="a"}', values: 0x20}
+      - {series: 'kubeplug_holdings_saved{node="b"}', values: 1x20}
     promql_expr_test:
       - expr: count by (alertname, node) (ALERTS{alertstate="firing"})
         eval_time: 4m
@@ -31,6 +35,22 @@ tests:
           - {labels: '{alertname="KubeplugDriverNotLoaded", node="a"}', value: 1}
           - {labels: '{alertname="KubeplugDeviceUnhealthy", node="a"}', value: 1}
           - {labels: '{alertname="KubeplugConfigRefused", node="a"}', value: 1}
+          - {labels: '{alertname="KubeplugDevicesLeftOut", node="a"}', value: 1}
+          - {labels: '{alertname="KubeplugHoldingsNotSaved", node="a"}', value: 1}
+  # The wait goes on through an upgrade of kubeplug, and ends with its holder.
+  - interval: 1m
+    input_series:
+      - {series: 'kubeplug_withheld_device{node="a", pod="old", resource="r", device="d", holder="n/p"}', values: 1x30 stale}
+      - {series: 'kubeplug_withheld_device{node="a", pod="new", resource="r", device="d", holder="n/p"}', values: _x30 1x40}
+      - {series: 'kubeplug_withheld_device{node="b", resource="r", device="d", holder="n/p"}', values: 1x57 stale}
+    promql_expr_test:
+      - expr: count by (alertname, node) (ALERTS{alertstate="firing"})
+        eval_time: 55m
+        exp_samples: []
+      - expr: count by (alertname, node, holder) (ALERTS{alertstate="firing"})
+        eval_time: 61m
+        exp_samples:
+          - {labels: '{alertname="KubeplugDeviceWithheld", node="a", holder="n/p"}', value: 1}
   # The series of a first failure starts at 1, and so never increases.
   - interval: 1m
     input_series:

@@ -37,6 +37,27 @@ groups:
         annotations:
           summary: "{{ $labels.resource }} {{ $labels.device }} on {{ $labels.node }} is not healthy."
           description: New pods avoid it, and a pod that holds it is not evicted. The pod's log gives the reason.
+      - alert: KubeplugDeviceWithheld
+        expr: max by (namespace, node, resource, device, holder) (kubeplug_withheld_device) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.resource }} {{ $labels.device }} on {{ $labels.node }} waits for {{ $labels.holder }}."
+          description: That pod got the same hardware before the config or the hardware changed. End it to free the device.
+      - alert: KubeplugDevicesLeftOut
+        expr: kubeplug_devices_left_out > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Devices of {{ $labels.resource }} on {{ $labels.node }} cannot be served through the API in use.
+          description: They were found, and no pod can get them. The pod's log says why.
+      - alert: KubeplugHoldingsNotSaved
+        expr: kubeplug_holdings_saved == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: kubeplug on {{ $labels.node }} cannot write down who holds which device.
+          description: Its log has the error, such as a full disk. Mend that before kubeplug restarts.
       # A series starts at its first failure, which increase() would miss; `unless` counts a new series too.
       - alert: KubeplugGrantsFailing
         expr: |
