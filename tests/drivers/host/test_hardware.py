@@ -40,7 +40,7 @@ def test_names_follow_the_adapters_when_a_real_kernel_swaps_their_ttys(machine):
     machine.load("before")
     by_usb, by_path = machine.scan(STICKS), machine.scan("{paths: /dev/ttyUSB*}")
     machine.load("after-swap")
-    assert sorted(hardware(by_usb.again())) == hardware(by_usb)
+    assert sorted(hardware(by_usb.again())) == hardware(by_usb) == [[f"{A}/0"], [f"{B}/0"]]
     assert hardware(by_path.again()) == hardware(by_path)[::-1]
 
 

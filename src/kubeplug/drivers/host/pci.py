@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from kubeplug import DeviceNode, Note, name_some
 from kubeplug.drivers.host.diagnosis import MOST_NAMED, difference, explain_hardware
-from kubeplug.drivers.host.globs import exists
 from kubeplug.drivers.host.options import Group, PciSelector
 from kubeplug.drivers.host.sysfs import PciFunction, Sysfs
 from kubeplug.drivers.host.units import Member, Unit, group_edits, numbered_apart, selected_nodes
@@ -86,7 +85,7 @@ def _function_unit(match: _Match, sysfs: Sysfs) -> Unit | Note:
             "load its kernel driver, or bind it to vfio-pci"
         )
     nodes = selected_nodes(selector, present.values())
-    if "infiniband" in present and exists(_RDMA_MANAGER, sysfs.root):
+    if "infiniband" in present and sysfs.file(_RDMA_MANAGER):
         nodes.append(DeviceNode(_RDMA_MANAGER, permissions=selector.permissions))
     return Unit(
         identity=_name(function),
@@ -101,7 +100,7 @@ def _function_unit(match: _Match, sysfs: Sysfs) -> Unit | Note:
 
 def vfio_node(number: str, sysfs: Sysfs) -> str | None:
     paths = f"/dev/vfio/{number}", f"/dev/vfio/noiommu-{number}"
-    return next((path for path in paths if number and exists(path, sysfs.root)), None)
+    return next((path for path in paths if number and sysfs.file(path)), None)
 
 
 def _vfio_unit(resource: str, number: str, matches: Sequence[_Match], sysfs: Sysfs) -> Iterator[Unit | Note]:
@@ -113,7 +112,7 @@ def _vfio_unit(resource: str, number: str, matches: Sequence[_Match], sysfs: Sys
         yield Note(f"{withheld}: VFIO cannot open IOMMU group {number} while {bound}; bind that to vfio-pci too")
         return
     node = vfio_node(number, sysfs)
-    if node is None or not exists(_VFIO_CONTAINER, sysfs.root):
+    if node is None or not sysfs.file(_VFIO_CONTAINER):
         missing = _VFIO_CONTAINER if node else f"/dev/vfio/{number}"
         yield Note(f"{withheld}: there is no {missing}; check that the IOMMU is on and the host's /dev is mounted")
         return

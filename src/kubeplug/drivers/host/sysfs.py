@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubeplug import linux
-from kubeplug.drivers.host.globs import exists, locate
+from kubeplug.drivers.host.globs import locate
 
 Attributes = dict[str, str | int]
 
@@ -293,7 +293,7 @@ class Sysfs:
 
     def nodes(self, owner: Hardware, kind: str, interface: int | None = None) -> list[str]:
         """Returns the owner's nodes that are in /dev: sysfs lists a device for a moment after it has gone."""
-        return [path for path in self.listed_nodes(owner, kind, interface) if exists(path, self.root)]
+        return [path for path in self.listed_nodes(owner, kind, interface) if self.file(path)]
 
     def listed_nodes(self, owner: Hardware, kind: str, interface: int | None = None) -> Iterator[str]:
         if kind == "usb":
@@ -302,7 +302,8 @@ class Sysfs:
             return
         for name in NODE_KINDS[kind].classes:
             members = self._class(name).get(owner.name, ())
-            for target, entry in sorted(members, key=lambda member: natural(member[0])):
+            in_order = sorted(members, key=lambda member: natural(member[0])) if len(members) > 1 else members
+            for target, entry in in_order:
                 if interface is not None and _interface(target) != interface:
                     continue
                 found = re.search(r"^DEVNAME=(.+)", _read(f"{self._sys}/class/{name}/{entry}/uevent"), re.MULTILINE)

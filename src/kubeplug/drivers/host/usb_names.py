@@ -106,6 +106,8 @@ class UsbNames:
             self._observe(vendors)
         self._note_departures()
         yield
+        del self._sysfs
+        self._present = {}
         if self._path and self._serials != stored:
             self._save(self._path)
 
