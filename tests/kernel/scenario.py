@@ -50,7 +50,7 @@ async def grants(kubelet, resource):
     replies = {id: await plugin.allocate(id) for id, health in plugin.health.items() if health == "Healthy"}
     return {
         id: {
-            "nodes": {node.container_path: node.host_path for node in reply.devices},
+            "nodes": {node.container_path: os.path.realpath(node.host_path) for node in reply.devices},
             "env": dict(reply.envs),
             "numa": numa[id],
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import socket
 from contextlib import aclosing, asynccontextmanager
 
@@ -50,14 +51,14 @@ async def test_a_held_stick_is_unhealthy_while_away_and_returns_with_its_new_pat
     async with served(machine, root, "{each: true, usb: {vendor: 0403, node: tty, mountPath: /dev/stick}}") as kubelet:
         machine.plug("1-1", serial="A", nodes=[("tty", "ttyUSB0")])
         plugin = await kubelet.plugin(NAME, health={"usb-0403-A": "Healthy"})
-        assert (await plugin.allocate("usb-0403-A")).devices[0].host_path == "/dev/ttyUSB0"
+        assert os.readlink((await plugin.allocate("usb-0403-A")).devices[0].host_path) == "/dev/ttyUSB0"
         kubelet.held[NAME] = ["usb-0403-A"]
         machine.unplug("1-1")
         await kubelet.plugin(NAME, health={"usb-0403-A": "Unhealthy"})
         machine.plug("4-2", serial="A", nodes=[("tty", "ttyUSB2")])
         await kubelet.plugin(NAME, health={"usb-0403-A": "Healthy"})
         (node,) = (await plugin.allocate("usb-0403-A")).devices
-        assert (node.host_path, node.container_path) == ("/dev/ttyUSB2", "/dev/stick")
+        assert (os.readlink(node.host_path), node.container_path) == ("/dev/ttyUSB2", "/dev/stick")
 
 
 async def test_a_new_bus_is_watched(machine, root):
