@@ -36,7 +36,8 @@ def _no_leftovers(cluster):
 def plugin_files(cluster):
     root = cluster.kubelet_root
     found = [path for name in ("device-plugins", "plugins_registry", "plugins") for path in (root / name).rglob("*")]
-    return {path for path in found if path.is_socket() or path.name == ".kubeplug"}
+    account = root / "device-plugins/.kubeplug"  # It stays, as pods may outlive kubeplug.
+    return {path for path in found if path.is_socket() or (path.name == ".kubeplug" and path != account)}
 
 
 def values(api, gpus, **others):
