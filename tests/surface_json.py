@@ -44,5 +44,7 @@ def json_keys():
             yield from _printed("node admit", "--root", root, "devic.es/x=1")
             yield from _printed("node status", "--root", root)
             plugin.wait_for_log("registered on")
+            for command, *arguments in ("cordon", "/dev/ttyUSB0"), ("uncordon", "/dev/ttyUSB0"), ("status",):
+                yield from _printed(command, *arguments, f"--plugin-directory={root}/device-plugins")
             for line in plugin.log.split("\n")[:-1]:
                 yield from _keys("json log ", json.loads(line))

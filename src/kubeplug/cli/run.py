@@ -1,40 +1,24 @@
 """`kubeplug run`."""
 
-import asyncio
 import logging
 import signal
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from kubeplug.config.settings import Flags
 from kubeplug.daemon.logs import set_up_logging
 from kubeplug.daemon.signals import run_until_signalled
-from kubeplug.plugin.paths import DEFAULT_CDI_DIRECTORY, DEFAULT_KUBELET_ROOT, DEFAULT_PLUGIN_DIRECTORY, KubeletPaths
-from kubeplug.terminal.options import PATH, config_options, log_level_option, option
+from kubeplug.plugin.paths import DEFAULT_CDI_DIRECTORY, KubeletPaths
+from kubeplug.terminal.options import PATH, config_options, directory_options, log_level_option, option
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
 @config_options
-@option(
-    "--plugin-directory",
-    also="PLUGIN_DIRECTORY",
-    type=PATH,
-    metavar="DIR",
-    default=DEFAULT_PLUGIN_DIRECTORY,
-    show_default=True,
-    help="Where the kubelet keeps kubelet.sock. It does not follow the kubelet's --root-dir.",
-)
-@option(
-    "--kubelet-root",
-    type=PATH,
-    metavar="DIR",
-    help="The kubelet's --root-dir.  [default: the parent of a --plugin-directory that is named "
-    f"device-plugins, else {DEFAULT_KUBELET_ROOT}]",
-)
+@directory_options
 @option(
     "--cdi-dir",
     type=PATH,
@@ -52,6 +36,11 @@ log = logging.getLogger(__name__)
     help="DRA: how to reach the API server.  [default: the pod's service account]",
 )
 @option("--listen", also="LISTEN", metavar="[HOST]:PORT", help="Serve /healthz, /readyz and /metrics here.")
+@option("--events", is_flag=True, help="Write Kubernetes Events, as DRA and --kubeconfig do anyway.")
+@option(
+    "--keep-last-good-config", is_flag=True, help="Store each config that loads, and start on it if the file is bad."
+)
+@option("--profile", metavar="RELEASE/NAME", help="Of one release's profiles on a node, only the first by name serves.")
 @log_level_option("info")
 @option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def run(
@@ -62,6 +51,9 @@ def run(
     node_name: str | None,
     kubeconfig: Path | None,
     listen: str | None,
+    events: bool,
+    keep_last_good_config: bool,
+    profile: str | None,
     log_level: str,
     log_format: str,
 ) -> None:
@@ -69,38 +61,21 @@ def run(
 
     The config file is read again when it changes, and on SIGHUP.
     """
-    from kubeplug.config.drivers import load_drivers
-    from kubeplug.config.settings import load_settings
-    from kubeplug.daemon.reload import Reloader
-    from kubeplug.daemon.systemd import supervise
-    from kubeplug.plugin.serve import serve_drivers
-    from kubeplug.system.tasks import background
+    from kubeplug.daemon.agent import Agent
 
     signal.signal(signal.SIGHUP, lambda *_: None)  # It would end the process, which is about to read the file anyway.
     set_up_logging(log_level, log_format)
-    paths = KubeletPaths.inferred(plugin_directory, kubelet_root, cdi_dir)
-    settings = load_settings(flags)
-    loaded = load_drivers(settings)
-    for failure in loaded.failures:
-        log.error("%s", failure)
-
-    async def serve() -> None:
-        async with AsyncExitStack() as stack:
-            if listen:
-                from kubeplug.daemon.monitoring.http import bind, serve_http
-                from kubeplug.daemon.monitoring.routes import routes
-
-                listener = stack.enter_context(bind(listen))
-            serving = await stack.enter_async_context(
-                serve_drivers(loaded.drivers, paths, node_name=node_name, kubeconfig=kubeconfig)
-            )
-            log.info("%s", serving.describe())
-            reloader = Reloader(flags, settings, loaded, serving)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.request)
-            if listen:
-                await stack.enter_async_context(serve_http(listener, routes(serving, reloader)))
-            async with background(reloader.run()):
-                await supervise(serving, lambda: reloader.problem)
-
-    run_until_signalled(serve())
+    # The variable KUBECONFIG alone may be a developer's, for a cluster that has nothing to do with this machine.
+    has_kubeconfig = click.get_current_context().get_parameter_source("kubeconfig") is ParameterSource.COMMANDLINE
+    agent = Agent(
+        flags=flags,
+        paths=KubeletPaths.inferred(plugin_directory, kubelet_root, cdi_dir),
+        node_name=node_name,
+        kubeconfig=kubeconfig,
+        listen=listen,
+        events=events or has_kubeconfig,
+        profile=profile,
+        keep_last_good=keep_last_good_config,
+    )
+    run_until_signalled(agent.run(agent.load()))
     log.info("stopped; running pods keep their devices")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -196,3 +197,20 @@ class _Builder:
             else:
                 entries[key.value] = replace(value, line=key.line)
         return inherited | entries
+
+
+def to_stored(node: YamlNode) -> object:
+    """Returns JSON data. It keeps scalars as text, and a quoted one apart from a bare one, for a schema to type."""
+    if isinstance(node.value, dict):
+        return {"keys": {key: to_stored(item) for key, item in node.value.items()}}
+    if isinstance(node.value, list):
+        return [to_stored(item) for item in node.value]
+    return {"quoted": node.value} if node.quoted else node.value
+
+
+def from_stored(data: Any, source: str) -> YamlNode:
+    if isinstance(data, list):
+        return YamlNode([from_stored(item, source) for item in data], source)
+    if isinstance(data, dict) and "keys" in data:
+        return YamlNode({key: from_stored(item, source) for key, item in data["keys"].items()}, source)
+    return YamlNode(data["quoted"], source, quoted=True) if isinstance(data, dict) else YamlNode(data, source)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from kubeplug.config.convert import convert
-from kubeplug.config.document import YamlNode
+from kubeplug.config.document import from_stored, to_stored
 from kubeplug.config.settings import DriverEntry, Settings
 from kubeplug.driver import Api, Driver, api_problem, has_hook
 from kubeplug.errors import ConfigError, KubeplugError, describe, origin
@@ -75,7 +75,7 @@ def _instantiate(entry: DriverEntry, host_root: Path) -> Driver:
         raise DriverLoadError(_explain(error)) from error
     if problem := _definition_problem(driver) or api_problem(driver, entry.api):
         raise DriverLoadError(problem)
-    options = _as_data(entry.options)
+    options = to_stored(entry.options)
     recipe = {
         "use": entry.use,
         "directory": str(entry.directory.absolute()),
@@ -94,29 +94,12 @@ def recipe_of(driver: Driver) -> object:
 def driver_from_recipe(recipe: Any, source: str) -> Driver:
     """Makes a DRA driver from `recipe_of`. Raises `KubeplugError`."""
     try:
-        options = _from_data(recipe["options"], source)
+        options = from_stored(recipe["options"], source)
         entry = DriverEntry(use=recipe["use"], api=Api.DRA, options=options, directory=Path(recipe["directory"]))
         host_root = Path(recipe["hostRoot"])
     except (LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{source} is damaged: {describe(error)}") from error
     return _instantiate(entry, host_root)
-
-
-def _as_data(node: YamlNode) -> object:
-    """Keeps scalars as text, and a quoted one apart from a bare one, since the options' types read them."""
-    if isinstance(node.value, dict):
-        return {"keys": {key: _as_data(item) for key, item in node.value.items()}}
-    if isinstance(node.value, list):
-        return [_as_data(item) for item in node.value]
-    return {"quoted": node.value} if node.quoted else node.value
-
-
-def _from_data(data: Any, source: str) -> YamlNode:
-    if isinstance(data, list):
-        return YamlNode([_from_data(item, source) for item in data], source)
-    if isinstance(data, dict) and "keys" in data:
-        return YamlNode({key: _from_data(item, source) for key, item in data["keys"].items()}, source)
-    return YamlNode(data["quoted"], source, quoted=True) if isinstance(data, dict) else YamlNode(data, source)
 
 
 def _explain(error: BaseException) -> str:

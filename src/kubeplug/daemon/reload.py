@@ -4,12 +4,14 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from glob import escape
 
-from kubeplug.config.drivers import LoadedDrivers, load_drivers
-from kubeplug.config.settings import Flags, Settings, load_settings
+from kubeplug.config.drivers import load_drivers
+from kubeplug.config.settings import Flags
+from kubeplug.daemon.last_good import Config, read_settings
 from kubeplug.errors import ConfigError, KubeplugError, describe
 from kubeplug.plugin.serve import Serving
 from kubeplug.system.tasks import background
@@ -22,20 +24,26 @@ _SETTLING_TIME = 0.1  # An editor may save in several steps.
 
 
 class Reloader:
-    def __init__(self, flags: Flags, settings: Settings, loaded: LoadedDrivers, serving: Serving) -> None:
+    def __init__(self, flags: Flags, config: Config, serving: Serving, on_applied: Callable[[Config], None]) -> None:
         self.counts = Counter(applied=0, refused=0)
-        self.problem: str | None = None
-        """Why the file on disk is not the one in use."""
-        self._flags = replace(flags, config=settings.config)
-        self._settings = settings
-        self._loaded = loaded
+        self.config = config
+        """The one in use."""
+        self.loaded_at = datetime.now(UTC)
+        self._flags = replace(flags, config=config.settings.config)
         self._serving = serving
+        self._on_applied = on_applied
         self._wanted = asyncio.Event()
         self._asked = False
+        serving.config_problem.set(config.problem)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the file on disk is not the one in use."""
+        return self._serving.config_problem.value
 
     @property
     def load_failures(self) -> Sequence[str]:
-        return self._loaded.failures
+        return self.config.loaded.failures
 
     def request(self) -> None:
         """Asks for a reload, as on SIGHUP. Unlike a change of the file, it is logged even if nothing differs."""
@@ -58,10 +66,10 @@ class Reloader:
     async def _reload(self, asked: bool) -> None:
         """Loads the file, serves its drivers, and counts the result. Any failure leaves the old config in use."""
         try:
-            settings, loaded = await in_daemon_thread(lambda: self._load(asked), "kubeplug-reload")
-            changed = loaded.drivers != self._loaded.drivers
+            config = await in_daemon_thread(lambda: self._load(asked), "kubeplug-reload")
+            changed = config.loaded.drivers != self.config.loaded.drivers
             if changed:
-                await self._serving.update(loaded.drivers)
+                await self._serving.update(config.loaded.drivers)
         except Exception as error:
             problem = describe(error)
             if not isinstance(error, KubeplugError):
@@ -69,19 +77,22 @@ class Reloader:
             if asked or problem != self.problem:
                 log.error("the new config is refused, and the old one stays in use: %s", problem)
                 self.counts["refused"] += 1
-            self.problem = problem
+            self._serving.config_problem.set(problem)
             return
         if changed or asked or self.problem:
             log.info("config reloaded; %s", self._serving.describe() if changed else "nothing has changed")
             self.counts["applied"] += 1
-        self._settings, self._loaded, self.problem = settings, loaded, None
+            self.loaded_at = datetime.now(UTC)
+        self.config = config
+        self._serving.config_problem.set(None)
+        self._on_applied(config)
 
-    def _load(self, retry_failures: bool) -> tuple[Settings, LoadedDrivers]:
-        settings = load_settings(self._flags)
-        if settings == self._settings and not retry_failures:
-            return settings, self._loaded
-        loaded = load_drivers(settings, reuse=self._loaded)
+    def _load(self, retry_failures: bool) -> Config:
+        (settings, document), old = read_settings(self._flags), self.config.loaded
+        if settings == self.config.settings and not retry_failures:
+            return Config(settings, old, document)
+        loaded = load_drivers(settings, reuse=old)
         # At start, a driver that fails hides no others. Now it may be a typo for one that is serving.
-        if new := [failure for failure in loaded.failures if failure not in self._loaded.failures]:
+        if new := [failure for failure in loaded.failures if failure not in old.failures]:
             raise ConfigError("; ".join(new))
-        return settings, loaded
+        return Config(settings, loaded, document)

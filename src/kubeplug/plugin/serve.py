@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +22,9 @@ from kubeplug.plugin.inventory.discovery import Discovery
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.retirement import Retirement
-from kubeplug.plugin.state import State
+from kubeplug.plugin.state import Phase, State
 from kubeplug.plugin.timers import Timers
+from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import OpenBlock, Spawn, background, hold, move_on_after
 
 if TYPE_CHECKING:  # A process that serves only device plugins loads none of this.
@@ -63,6 +64,11 @@ class Serving:
         self._retirement = Retirement(
             context, connect, partial(_node_name, node_name), lambda: self.inventories, socket_tasks
         )
+        self.cluster: Cluster | None = None
+        """Our connection, where Events are written."""
+        self.config_problem: Latest[str | None] = Latest(None)
+        """Why the config on disk is not the one in use."""
+        self.pod_resources = context.pod_resources
         self.account = context.account
         self.account.is_settled = lambda: (
             bool(self._served) and all(each.snapshot.value.attempted for each in self.inventories)
@@ -81,6 +87,27 @@ class Serving:
         registrations = self._device_plugin.registrations.items()
         states = {name: each.state.value for name, each in registrations if not each.is_placeholder}
         return states | {plugin.name: plugin.state for plugin in self.dra}
+
+    @property
+    def retired(self) -> Collection[str]:
+        """The DRA drivers that are not in the config, and have claims or another instance on this node."""
+        return self._retirement.names
+
+    async def report_events(self) -> None:
+        """Connects to the API server, if that is not done yet, and writes Events from now on. Raises `ConfigError`."""
+        from kubeplug.plugin.events import EventReporter
+
+        def is_standby(plugin: str) -> bool:
+            return (state := self.states().get(plugin)) is not None and state.phase is Phase.STANDBY
+
+        if self.cluster is None:
+            node, self.cluster = _node_name(self._node_name), await self._connect()
+            self._socket_tasks(EventReporter(self._context, self.cluster, node, self.config_problem, is_standby).run())
+
+    def rejections(self) -> list[str]:
+        """Says why each API leaves devices out."""
+        of_dra = (f"{plugin.name}: {text}" for plugin in self.dra for text in plugin.pool.value.catalog.rejections)
+        return [*(text for texts in self._device_plugin.rejections.values() for text in texts), *of_dra]
 
     def left_out(self) -> dict[str, tuple[int, int]]:
         """By resource, how many of the devices that were found the API cannot serve, and how many were found."""
@@ -109,7 +136,7 @@ class Serving:
 
         A new instance of a driver that is being served takes over its sockets, so nothing registers again.
         """
-        _check(drivers)
+        check_drivers(drivers)
         kept, removed = _match(drivers, self._served)
         wanted: list[_Served] = []
         successors: dict[_Served, Discovery] = {}
@@ -172,6 +199,7 @@ class Serving:
             node = _node_name(self._node_name)
             serving = serve_dra(served.driver.name, served.inventory.value, self._context, await self._connect(), node)
             served.dra = await _hold_undoably(serving, self._socket_tasks, undo)
+            await self.report_events()
 
 
 async def _require_no_worse(new: Discovery, replaced: Sequence[_Served]) -> None:
@@ -241,7 +269,7 @@ async def serve_drivers(
         yield serving
 
 
-def _check(drivers: Sequence[tuple[Driver, Api]]) -> None:
+def check_drivers(drivers: Sequence[tuple[Driver, Api]]) -> None:
     names = [driver.name for driver, api in drivers if api is Api.DRA]
     for driver, api in drivers:
         if problem := api_problem(driver, api):

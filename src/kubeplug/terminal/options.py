@@ -15,6 +15,7 @@ from kubeplug.config.settings import Flags, find_config, read_run_defaults
 from kubeplug.daemon.logs import LEVELS
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
+from kubeplug.plugin.paths import DEFAULT_KUBELET_ROOT, DEFAULT_PLUGIN_DIRECTORY
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -80,13 +81,13 @@ def config_options(command: Callable[..., None]) -> Callable[..., None]:
         if "plugin_directory" in others:  # Only the command that serves takes its own flags from the file.
             if config and not os.path.isfile(config) and os.path.exists(config):
                 flags = replace(flags, piped_config=read_document(config))
-            others |= _defaults_from_file(flags)
+            others |= defaults_from_file(flags)
         command(flags=flags, **others)
 
     return with_flags
 
 
-def _defaults_from_file(flags: Flags) -> dict[str, Any]:
+def defaults_from_file(flags: Flags) -> dict[str, Any]:
     """The file's values for those of the command's options that no flag or variable has set."""
     context = click.get_current_context()
     with suppress(ConfigError):  # Loading the settings reports it, once the log has its format.
@@ -119,3 +120,23 @@ def output_option(command: Command) -> Command:
 def kubelet_version_option(command: Command) -> Command:
     text = "Whose behaviour to copy, from 1.32 to 1.37.  [default: newest]"
     return option("--kubelet-version", metavar="VERSION", help=text)(command)
+
+
+def directory_options(command: Command) -> Command:
+    """Adds the options that say where the kubelet is."""
+    command = option(
+        "--kubelet-root",
+        type=PATH,
+        metavar="DIR",
+        help="The kubelet's --root-dir.  [default: the parent of a --plugin-directory that is named "
+        f"device-plugins, else {DEFAULT_KUBELET_ROOT}]",
+    )(command)
+    return option(
+        "--plugin-directory",
+        also="PLUGIN_DIRECTORY",
+        type=PATH,
+        metavar="DIR",
+        default=DEFAULT_PLUGIN_DIRECTORY,
+        show_default=True,
+        help="Where the kubelet keeps kubelet.sock. It does not follow the kubelet's --root-dir.",
+    )(command)

@@ -2,7 +2,7 @@ import pytest
 
 from kubeplug import Health
 from kubeplug.cluster.api import EVENTS
-from kubeplug.plugin.dra import health as events
+from kubeplug.plugin import events
 from tests.support.drivers import Scripted, card
 from tests.support.waiting import eventually
 

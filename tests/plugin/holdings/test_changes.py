@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kubeplug import Api, DeviceNode, Edits
+from kubeplug.drivers.simulated import Simulated
 from kubeplug.node import Phase, PodError
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import HOUR, pass_time
@@ -223,3 +224,27 @@ async def test_nothing_wakes_for_a_pod_whose_device_is_as_it_was(node, served):
         await pass_time(HOUR)
         assert sum(call.method == "List" for call in node.calls) == questions
         assert [holding.pod for holding in serving.account.holdings()] == ["default/pod-1"]
+
+
+async def test_a_stored_driver_of_format_1_is_made_again(node, served):
+    async with served((Simulated(count=1), DRA)):
+        await pass_time(2)
+        pod = await node.admit({"example.com/gpu": 1})
+    recipe = '{"use":"simulated","directory":"/","hostRoot":"/","options":{"keys":{"count":"1"}}}'
+    (node.root / "plugins/gpu.example.com/driver.json").write_text(f'{{"version":1,"resources":[],"recipe":{recipe}}}')
+    async with served((Scripted(SPARE), DP)):
+        await pass_time(40)
+        assert node.pod(pod).health == {"gpu-0": "Healthy"}
+
+
+async def test_a_held_resource_stays_registered_after_a_switch_to_dra(node, served):
+    async with served((Scripted(port("a", 0), port("b", 1)), DP)):
+        await pass_time(2)
+        old = await node.admit({RESOURCE: 1})
+    async with served((Scripted(port("a", 0), port("b", 1)), DRA)):
+        await pass_time(330)
+        assert (await node.admit({RESOURCE: 1})).device_ids == ["b"]
+        await node.restart_container(old)
+        await node.delete(old)
+        await pass_time(3)
+        assert not list(node.root.glob("device-plugins/kp-*"))

@@ -10,9 +10,9 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from kubeplug.daemon.reload import Reloader
-from kubeplug.driver import Api
-from kubeplug.model.device import Device, Health
+from kubeplug.model.device import Health
 from kubeplug.plugin import counters
+from kubeplug.plugin.conditions import device_conditions
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import Phase
 
@@ -32,11 +32,6 @@ def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any, 
     for key, value in values.items():
         family.add_metric([str(label) for label in (key if isinstance(key, tuple) else [key])], value)
     return family
-
-
-def _told_health(device: Device, api: Api) -> Health:
-    is_tainted = api is Api.DEVICE_PLUGIN and any(taint.effect != "None" for taint in device.taints)
-    return Health.UNHEALTHY if is_tainted and device.health is Health.HEALTHY else device.health
 
 
 class Metrics(Collector):
@@ -61,25 +56,13 @@ class Metrics(Collector):
     def _devices(self) -> Iterator[Metric]:
         account, left_out = self._serving.account, self._serving.left_out()
         by_health, replicas, unwell, withheld = Counter[tuple[str, Health]](), Counter[str](), [], []
-        for plugin, table in account.tables.items():
-            waiting = account.withheld.get(plugin, {})
-            for (resource, id), (offer, ids) in table.devices.items():
-                health = _told_health(offer.device, table.api)
-                holders = {
-                    holding.pod or holding.holder for each in ids if waiting for holding in waiting.get(each, ())
-                }
-                by_health[resource, Health.UNHEALTHY if ids.keys() <= waiting.keys() else health] += 1
-                replicas[resource] += len(ids)
-                unwell += [(resource, id, health)] * (health is not Health.HEALTHY)
-                withheld += [(resource, id, holder) for holder in sorted(holders)]
-            gone = {
-                (holding.resource, holding.device or holding.id) for holding in account.gone.get(plugin, {}).values()
-            }
-            for resource, id in sorted(
-                gone - table.devices.keys()
-            ):  # The kubelet is told of these while pods hold them.
-                by_health[resource, Health.UNHEALTHY] += 1
-                unwell.append((resource, id, Health.UNHEALTHY))
+        for each in device_conditions(account):
+            is_out = each.withheld_count == len(each.ids) or each.cordon
+            by_health[each.resource, Health.UNHEALTHY if is_out else each.health] += 1
+            replicas[each.resource] += len(each.ids) if each.device else 0
+            if each.health is not Health.HEALTHY:
+                unwell.append((each.resource, each.id, each.health))
+            withheld += [(each.resource, each.id, holding.pod or holding.holder) for holding in each.waits_for]
         self._resources |= dict.fromkeys([*(resource for resource, _ in by_health), *left_out])
         by_health.update({(resource, health): 0 for resource in self._resources for health in Health})
         replicas.update(dict.fromkeys(self._resources, 0))
@@ -97,6 +80,8 @@ class Metrics(Collector):
             "resource device holder",
             dict.fromkeys(withheld[:_MOST_NAMED_DEVICES], 1),
         )
+        cordoned = dict.fromkeys(((cordon.resource, cordon.id) for cordon in account.cordons.all), 1)
+        yield _gauge("kubeplug_cordoned_device", "1 for each device that is cordoned.", "resource device", cordoned)
         yield _gauge("kubeplug_devices_left_out", "Devices that the API in use cannot serve.", "resource", omitted)
         yield _gauge("kubeplug_holdings_saved", "0 while the account cannot be written.", "", {(): not account.problem})
         yield _counter("kubeplug_allocations", "Grants to containers or claims.", "resource", allocations)

@@ -29,6 +29,8 @@ def routes(serving: Serving, reloader: Reloader) -> Routes:
 
     def ready() -> Page:
         reasons = [*reloader.load_failures, *reasons_not_ready(serving.inventories, serving.states())]
+        if reloader.config.problem:
+            reasons.append(f"it has started on the last good config, as the one on disk is refused: {reloader.problem}")
         reasons += [
             f"{resource}: all of its devices are left out; the log says why"
             for resource, (left_out, found) in serving.left_out().items()

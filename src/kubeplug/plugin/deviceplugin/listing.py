@@ -11,6 +11,7 @@ from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device, Health
 from kubeplug.plugin.holdings.account import Withheld
 from kubeplug.plugin.holdings.availability import why_withheld
+from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.hooks import uncarried_edit
 from kubeplug.plugin.inventory.inventory import Inventory
@@ -28,12 +29,13 @@ class Listing:
     """IDs that are gone but may be held by a pod, whose status would read Healthy if they were dropped."""
     withheld: Withheld = field(default_factory=dict)
     """Offered IDs whose hardware a pod holds under another ID."""
+    cordoned: Mapping[str, Cordon] = field(default_factory=dict)
     pre_start: bool = False
     repeats: int = 0
     """Raising it has the same list sent again."""
 
     def is_healthy(self, id: str) -> bool:
-        if id not in self.offers or id in self.withheld:
+        if id not in self.offers or id in self.withheld or id in self.cordoned:
             return False
         device = self.offers[id].device
         return device.health is Health.HEALTHY and not (device.taints and _taints(device))
@@ -41,6 +43,8 @@ class Listing:
     def why_unhealthy(self, id: str) -> str:
         if id not in self.offers:
             return "it is gone"
+        if id in self.cordoned:
+            return self.cordoned[id].text
         if id in self.withheld:
             return why_withheld(self.withheld[id])
         device = self.offers[id].device

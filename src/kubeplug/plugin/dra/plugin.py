@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
@@ -11,15 +12,15 @@ from pathlib import Path
 from kubeplug.cluster.api import Cluster
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError, KubeplugError, describe
+from kubeplug.model.grant import Claim
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.dra import quirks
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.following import SpecKeeper
 from kubeplug.plugin.dra.claims.preparer import Preparer
-from kubeplug.plugin.dra.health import report_events
 from kubeplug.plugin.dra.leader import Leadership
 from kubeplug.plugin.dra.memory import DriverMemory
-from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, with_vanished, with_withheld
+from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, with_cordons, with_vanished, with_withheld
 from kubeplug.plugin.dra.registration import DraRegistration
 from kubeplug.plugin.dra.service import DraService
 from kubeplug.plugin.dra.slices.publisher import Publisher
@@ -100,6 +101,10 @@ class DraPlugin:
             return State(Phase.WAITING, self._publisher.problem)
         return state
 
+    def moved_at(self, claim: Claim) -> float:
+        """Returns the time of day at which the claim's nodes last changed, or 0."""
+        return math.inf if self._specs.is_broken(claim.uid) else self._checkpoint.result(claim.uid).moved_at
+
     def start(self) -> None:
         """Lets it offer its devices. A reload first withdraws what it replaces, or both would be on offer."""
         self._may_start.set()
@@ -136,8 +141,7 @@ class DraPlugin:
                     await self._stand_by(spawn)
                 self._registration.remove_dead_sockets()
                 self._register(spawn)
-                events = report_events(self._cluster, self.name, self._node, self.pool, self._context.timers)
-                async with background(self._publish(), events):
+                async with background(self._publish()):
                     await self._leadership.lost()
             await self._registration.run()
 
@@ -246,6 +250,7 @@ class DraPlugin:
             name: why_withheld(each) for name, each in self._account.withheld.get((Api.DRA, self.name), {}).items()
         }
         catalog = with_vanished(found, watched, (s for r in records for s in r.restored_counter_sets()))
+        catalog = with_cordons(catalog, self._account.cordoned.get((Api.DRA, self.name), ()), self.name)
         catalog, old = with_withheld(catalog, reasons), self.pool.value.catalog
         if catalog is not found and (catalog.entries, catalog.counter_sets) == (old.entries, old.counter_sets):
             catalog = old  # Or each poll would count as a change.

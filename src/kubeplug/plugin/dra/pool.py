@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from kubeplug.model.device import CounterSet, Device, Health
+from kubeplug.model.device import CounterSet, Device, Health, Taint
 from kubeplug.model.dra_names import dra_device_name, qualified_device_name
 from kubeplug.plugin.dra import validation
 from kubeplug.plugin.inventory.snapshot import Snapshot
@@ -49,6 +49,19 @@ def with_withheld(catalog: Catalog, reasons: Mapping[str, str]) -> Catalog:
     entries = {
         name: replace(entry, device=replace(entry.device, health=Health.UNHEALTHY, message=f"withheld, as {reason}"))
         for name, reason in reasons.items()
+        if (entry := catalog.entries.get(name))
+    }
+    return replace(catalog, entries={**catalog.entries, **entries}) if entries else catalog
+
+
+def with_cordons(catalog: Catalog, names: Iterable[str], driver: str) -> Catalog:
+    """Taints the entries, which keeps new claims away and evicts nobody."""
+    taint = Taint(f"{driver}/cordoned")
+    entries = {
+        name: replace(
+            entry, device=replace(entry.device, taints=[*entry.device.taints[: validation.MOST_TAINTS - 1], taint])
+        )
+        for name in names
         if (entry := catalog.entries.get(name))
     }
     return replace(catalog, entries={**catalog.entries, **entries}) if entries else catalog

@@ -14,7 +14,7 @@ from kubeplug.plugin.inventory.hooks import uncarried_edit
 MOST_ATTRIBUTES = 32
 MOST_COUNTERS = 32
 _MOST_COUNTER_SETS = 2
-_MOST_TAINTS = 15  # The API allows 16, and we may add one.
+MOST_TAINTS = 15  # The API allows 16, and we may add one.
 _MOST_VALID_VALUES = 10
 
 _ATTRIBUTE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
@@ -72,8 +72,8 @@ def _device_problems(device: Device, driver: str) -> Iterator[str]:
         yield f"it consumes from {len(device.counters)} counter sets; use at most {_MOST_COUNTER_SETS}"
     for amounts in device.counters.values():
         _check_counters(amounts)
-    if len(device.taints) > _MOST_TAINTS:
-        yield f"it has {len(device.taints)} taints; keep at most {_MOST_TAINTS}"
+    if len(device.taints) > MOST_TAINTS:
+        yield f"it has {len(device.taints)} taints; keep at most {MOST_TAINTS}"
     yield from filter(None, map(_taint_problem, device.taints))
 
 

@@ -17,6 +17,7 @@ from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some
 from kubeplug.plugin.holdings import availability
 from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered, overlap
+from kubeplug.plugin.holdings.cordons import Cordon, Cordons
 from kubeplug.plugin.holdings.grants import Grants
 from kubeplug.plugin.holdings.links import NOWHERE, Links
 from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable, followed_nodes, node_paths, whole_resource
@@ -47,8 +48,8 @@ class Claims(Protocol):
 
 
 class DeviceWithheld(KubeplugError):
-    def __init__(self, id: str, holders: Sequence[Holding]) -> None:
-        super().__init__(f"device {id!r} is withheld, as {availability.why_withheld(holders)}")
+    def __init__(self, id: str, reason: str) -> None:
+        super().__init__(f"device {id!r} is withheld, as {reason}")
 
 
 class Account:
@@ -63,6 +64,10 @@ class Account:
         self.withheld: dict[Plugin, Withheld] = {}
         self.gone: dict[Plugin, dict[str, Holding]] = {}
         """The holdings whose IDs are not offered."""
+        self.cordons = Cordons(paths.own_directory / "cordons.json")
+        self.cordoned: dict[Plugin, dict[str, Cordon]] = {}
+        """By ID. A device plugin's IDs that pods hold are left out, as from `withheld`."""
+        self.offered = Signal()
         self.is_outdated = False
         """Whether the offers have changed since the last review."""
         self.is_settled: Callable[[], bool] = lambda: True
@@ -78,7 +83,8 @@ class Account:
         self._boot_id = paths.boot_id()
         self._said: set[str] = set()
         self._granted = Signal()
-        self._offered = Signal()
+        self._draining = False
+        """Whether a device plugin's cordoned device is still held."""
         pod_resources.on_answer = self._apply_answer
 
     @property
@@ -89,6 +95,11 @@ class Account:
     @property
     def has_orphans(self) -> bool:
         return bool(self._orphans.all)
+
+    def notes(self) -> list[str]:
+        """Returns what an operator should know of overlapping resources, and of holdings that cannot be traced."""
+        untraced = [orphan.holding for orphan in self._orphans.all if not orphan.hardware]
+        return [*self._index.overlap_notes(), *filter(None, map(self._untraced_note, untraced))]
 
     def holdings(self) -> list[Holding]:
         pods, claims = self._pod_resources.pods, {each.driver: each for each in self._claims}
@@ -109,13 +120,14 @@ class Account:
         """Replaces what a plugin offers. Call `review` after the last of these."""
         self.tables[api, plugin] = OfferTable(api, plugin, offers, replica_ids)
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
-        self._offered.fire()
+        self.offered.fire()
 
     def is_offered(self, device: Device) -> bool:
         return any((device.resource, device.id) in table.devices for table in self.tables.values())
 
     def withdraw(self, api: Api, plugin: str) -> None:
         self.tables.pop((api, plugin), None)
+        self.offered.fire()
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
 
     @contextmanager
@@ -130,7 +142,7 @@ class Account:
         """Asks PodResources after a grant, to learn its pod, and then only while something depends on a pod's end."""
 
         async def note_overlaps() -> None:
-            async for _ in self._offered.follow():
+            async for _ in self.offered.follow():
                 await asyncio.sleep(_NOTE_DELAY)
                 for note in (
                     self._index.overlap_notes()
@@ -177,6 +189,9 @@ class Account:
         return replace(edits, nodes=nodes) if links else edits
 
     def _obstacle(self, table: OfferTable, ids: Sequence[str], claim: Claim | None) -> DeviceWithheld | None:
+        for key, cordon in self.cordons_of(table).items() if table.api is Api.DEVICE_PLUGIN else ():
+            for id in table.devices[key][1].keys() & ids:
+                return DeviceWithheld(id, cordon.text)
         for id in ids if self._orphans.all else ():
             device = table.offers[id].device
             offered = table.offered[device.resource, device.id]
@@ -184,7 +199,7 @@ class Account:
             if holders := [orphan.holding for orphan in orphans if not claim or orphan.holding.claim != claim]:
                 held = {holding.id for holding in self.holdings() if holding.key[:2] == (table.api, table.plugin)}
                 if not availability.may_grant(offered, offered.ids.keys() & ids, holders, held):
-                    return DeviceWithheld(id, holders)
+                    return DeviceWithheld(id, availability.why_withheld(holders))
         return None
 
     # Following a device.
@@ -206,7 +221,7 @@ class Account:
             if not holding.hardware:
                 self._grants.update([replace(self._index.identified(holding), boot_id=self._boot_id)])
             elif holding.boot_id != self._boot_id:  # No container has outlived the reboot with an old node.
-                self._grants.update([replace(holding, hardware=offer.hardware, boot_id=self._boot_id)])
+                self._grants.update([replace(holding, hardware=offer.hardware, real_nodes=(), boot_id=self._boot_id)])
             elif new := not_covered(offer.hardware, holding.hardware):
                 self._grants.update([replace(holding, hardware=(*holding.hardware, *new))])
         if holding.follows:
@@ -247,12 +262,48 @@ class Account:
                 self._follow(holding, offer)
         tables = self.tables.items() if orphans else ()
         withheld = {plugin: ids for plugin, table in tables if (ids := self._withheld_from(table, held[plugin]))}
-        if (withheld, gone) != (self.withheld, self.gone):
+        was_draining, cordoned = self._draining, self._cordoned(held)
+        if (withheld, gone, cordoned) != (self.withheld, self.gone, self.cordoned):
             _log_changes(self.withheld, withheld)
-            self.withheld, self.gone = withheld, dict(gone)
+            self.withheld, self.gone, self.cordoned = withheld, dict(gone), cordoned
             self.changed.fire()
-        if any(orphan.holding.key not in before for orphan in orphans):
+        if self._draining > was_draining or any(orphan.holding.key not in before for orphan in orphans):
             self._pod_resources.prompt()
+
+    def cordons_of(self, table: OfferTable) -> dict[tuple[str, str], Cordon]:
+        """Returns the cordon of each of the table's devices that has one, by resource and ID."""
+        if not self.cordons.all:
+            return {}
+        present = {key for each in self.tables.values() for key in each.devices}
+        return {
+            key: cordon
+            for key, offered in table.offered.items()
+            for cordon in self.cordons.all
+            if cordon.covers(offered, present)
+        }
+
+    def _cordoned(self, held: Mapping[Plugin, set[str]]) -> dict[Plugin, dict[str, Cordon]]:
+        cordoned, self._draining = {}, False
+        for plugin, table in self.tables.items():
+            ids = {id: cordon for key, cordon in self.cordons_of(table).items() for id in table.devices[key][1]}
+            kept = ids.keys() & held.get(plugin, ()) if table.api is Api.DEVICE_PLUGIN else set()
+            self._draining |= bool(kept)
+            if ids.keys() - kept:
+                cordoned[plugin] = {id: cordon for id, cordon in ids.items() if id not in kept}
+        return cordoned
+
+    def is_stale(self, holding: Holding) -> bool:
+        """Whether the container of a device plugin's holding has a node that is no longer its device's."""
+        if not (offer := self._offer_of(holding)):
+            return any(
+                self.is_anothers(holding, path) or not self._index.has_node(path) for path in self._paths_of(holding)
+            )
+        if holding.follows:
+            return self._links.have_moved(holding)
+        return bool(holding.real_nodes) and list(holding.real_nodes) != offer.nodes
+
+    def _paths_of(self, holding: Holding) -> list[str]:
+        return self._links.targets(holding) if holding.follows else [path for path, _ in holding.nodes]
 
     def _offer_of(self, holding: Holding) -> Offer | None:
         table = self.tables.get((holding.api, holding.plugin))
@@ -278,17 +329,18 @@ class Account:
         """Returns an orphan of which nothing tells what it holds."""
         if (label := dns_label(holding.plugin)) in self._grants.journal.incomplete:
             return Orphan(replace(holding, exclusive=True), (whole_resource(label),))
-        if (
-            self.is_settled()
-            and holding.pod
-            and any(holding.resource == key[0] for table in self.tables.values() for key in table.devices)
-        ):
-            self._say_once(
-                logging.WARNING,
-                f"{holding.plugin}: {holding.holder} holds {holding.id!r}, which is not offered, and nothing tells "
-                "which hardware that is; if it is now offered under another ID, end that pod",
-            )
+        if note := self._untraced_note(holding):
+            self._say_once(logging.WARNING, note)
         return Orphan(holding, ())
+
+    def _untraced_note(self, holding: Holding) -> str | None:
+        is_ours = any(holding.resource == resource for table in self.tables.values() for resource, _ in table.devices)
+        if not (is_ours and holding.pod and self.is_settled()) or self._index.is_known(holding):
+            return None
+        return (
+            f"{holding.plugin}: {holding.holder} holds {holding.id!r}, which is not offered, and nothing tells which "
+            "hardware that is; if it is now offered under another ID, end that pod"
+        )
 
     def _untraced(self) -> Iterator[Orphan]:
         """Yields an orphan for each damaged file, for as long as the kubelet has not told what is held."""
@@ -303,7 +355,13 @@ class Account:
         return withheld
 
     def _catch_up(self, but: str | None = None) -> bool:
-        return any([self._grants.read(), *(claims.has_news() for claims in self._claims if claims.driver != but)])
+        return any(
+            [
+                self._grants.read(),
+                self.cordons.read(),
+                *(claims.has_news() for claims in self._claims if claims.driver != but),
+            ]
+        )
 
     def _apply_answer(self) -> None:
         def is_wanted(key: Key) -> bool:
@@ -337,7 +395,7 @@ class Account:
 
     def _poll_interval(self) -> float | None:
         unsure = self._pod_resources.error is None and self._grants.has_new
-        if self.withheld or unsure:
+        if self.withheld or self._draining or unsure:
             return self._timers.pod_resources_hurry
         return self._timers.pod_resources_poll if self.waited_for() or self.problem else None
 

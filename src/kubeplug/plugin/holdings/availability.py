@@ -37,6 +37,8 @@ class Holding:
     claim: Claim | None = None
     nodes: tuple[tuple[str, str], ...] = ()
     """The device's host paths, each with its container path."""
+    real_nodes: tuple[str, ...] = ()
+    """What they led to at the grant."""
     common_nodes: tuple[str, ...] = ()
     """Those of the host paths that its fellow devices had too."""
     follows: bool = False

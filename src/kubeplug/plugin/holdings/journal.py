@@ -46,6 +46,7 @@ class _Line(msgspec.Struct, omit_defaults=True):
     boot_id: str
     pod: str = ""
     nodes: tuple[tuple[str, str], ...] = ()
+    real_nodes: tuple[str, ...] = ()
     common_nodes: tuple[str, ...] = ()
     follows: bool = False
 

@@ -26,6 +26,10 @@ def _names(holding: Holding) -> list[str]:
     return [f"{digest}-{number}" for number in range(len(holding.nodes))]
 
 
+def _mark_unfollowed(link: Path) -> None:
+    os.utime(link, (0, 0), follow_symlinks=False)
+
+
 class Links:
     def __init__(self, paths: KubeletPaths) -> None:
         self._paths = paths
@@ -50,17 +54,29 @@ class Links:
         """Returns where one of our links leads, given our path or the host's for it."""
         with suppress(OSError):
             if Path(path).parts[-3:-1] == self._directory.parts[-2:]:
-                return os.readlink(self._directory / Path(path).name)
+                is_unfollowed = not os.lstat(link := self._directory / Path(path).name).st_atime
+                target = os.readlink(link)
+                if is_unfollowed:
+                    _mark_unfollowed(link)  # Reading it counts as an access too.
+                return target
         return None
+
+    def have_moved(self, holding: Holding) -> bool:
+        """Whether a link has been pointed elsewhere since a runtime last followed it, by its time of access."""
+        with suppress(OSError):
+            return any(not os.lstat(self._directory / name).st_atime for name in _names(holding))
+        return False
 
     def point(self, holding: Holding, targets: list[str]) -> bool:
         """Makes each link lead to its target, atomically, and says whether all of them do."""
         try:
             for name, target in zip(_names(holding), targets, strict=True):
-                if self.target(link := self._directory / name) != target:
+                if (old := self.target(link := self._directory / name)) != target:
                     self._directory.parent.mkdir(mode=0o700, exist_ok=True)
                     self._directory.mkdir(mode=0o700, exist_ok=True)
                     (temporary := self._directory / f".{name}.{os.urandom(4).hex()}").symlink_to(target)
+                    if old:
+                        _mark_unfollowed(temporary)
                     temporary.replace(link)
         except OSError as error:
             if not self._warned:

@@ -1,5 +1,6 @@
 """What the APIs offer now, and the hardware behind it."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -77,6 +78,7 @@ class Offer:
             hardware=self.hardware,
             exclusive=is_exclusive(device),
             nodes=node_paths(device),
+            real_nodes=tuple(self.nodes),
             common_nodes=self.common_nodes,
             follows=device.hotplug,
             boot_id=boot_id,
@@ -178,6 +180,11 @@ class OfferIndex:
         if particular or own or len(owners) < len(paths):
             return particular
         return {name for each in owners for hardware in each for name in hardware}
+
+    def has_node(self, host_path: str) -> bool:
+        """Whether the path leads to a file, as some driver sees the host."""
+        roots = {offer.inventory.driver.host_root for offer in self._offers}
+        return any(os.path.exists(f"{root}{_resolved(host_path, root)}") for root in roots)
 
     def overlap_notes(self) -> list[str]:
         return overlap_notes(offer.device for offer in self._offers)

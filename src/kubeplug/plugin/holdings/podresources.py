@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
@@ -147,7 +147,8 @@ class PodResources:
             self.asked.fire()
             raise
         self.error, self.has_answered, self.is_complete = None, True, self._is_warm()
-        self.pods, self.asked_at = _holders(reply), began
+        self.pods = {key: f"{first.namespace}/{first.pod}" for key, (first, *_) in containers_by_id(reply).items()}
+        self.asked_at = began
         self.on_answer()
         self.asked.fire()
         return reply
@@ -171,13 +172,18 @@ class PodResources:
             raise RpcError(Status.UNAVAILABLE, str(error)) from error
 
 
-def _holders(reply: pb.ListResponse) -> dict[Key, str]:
-    holders: dict[Key, str] = {}
+class Container(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+
+
+def containers_by_id(reply: pb.ListResponse) -> dict[Key, list[Container]]:
+    containers: dict[Key, list[Container]] = {}
     for pod in reply.pods:
-        name = f"{pod.namespace}/{pod.name}"
-        for container in pod.containers:
-            for devices in container.devices:
-                holders.update(((Api.DEVICE_PLUGIN, devices.resource_name, id), name) for id in devices.device_ids)
-            for claim in container.dynamic_resources:
-                holders.update(((Api.DRA, each.driver_name, each.device_name), name) for each in claim.claim_resources)
-    return holders
+        for each in pod.containers:
+            keys = [(Api.DEVICE_PLUGIN, found.resource_name, id) for found in each.devices for id in found.device_ids]
+            keys += [(Api.DRA, d.driver_name, d.device_name) for c in each.dynamic_resources for d in c.claim_resources]
+            for key in keys:
+                containers.setdefault(key, []).append(Container(pod.namespace, pod.name, each.name))
+    return containers

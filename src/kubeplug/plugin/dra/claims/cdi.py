@@ -73,6 +73,13 @@ class CdiDirectory:
             prepared.append(PreparedDevice(WHOLE_CLAIM, prepared[-1].result, ids))
         return prepared
 
+    def nodes(self, uid: str) -> object:
+        """Returns what the claim's spec says of device nodes, for a comparison, or None if it is missing."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            devices = json.loads(self._path(dns_label(uid)).read_bytes())["devices"]
+            return [device["containerEdits"].get("deviceNodes") for device in devices]
+        return None
+
     def has(self, uid: str, extra_entries: Iterable[str]) -> bool:
         return all(self._path(name).exists() for name in (dns_label(uid), *extra_entries))
 

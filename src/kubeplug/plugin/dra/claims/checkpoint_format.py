@@ -200,6 +200,8 @@ class PrepareResult(Struct, frozen=True, omit_defaults=True, dict=True):
     """By the same keys: the CDI entries that follow its own, and join the variables with other claims'."""
     extra_entries: dict[str, dict[str, str]] = {}
     """The variables of each such entry that is no device's. The kubelet may name one until the claim is released."""
+    moved_at: float = 0
+    """The time of day at which its nodes last changed, to compare with a container's start."""
     has_conflict: bool = False
     """Whether the requests cannot all be in one container."""
 

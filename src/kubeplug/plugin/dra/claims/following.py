@@ -5,7 +5,9 @@ The kubelet does not prepare again for a restart, but the runtime reads the spec
 
 import dataclasses
 import logging
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -35,6 +37,9 @@ class SpecKeeper:
         self._log = DriverLog(log, preparer.checkpoint.driver)
         self._problems: dict[str, str] = {}
 
+    def is_broken(self, uid: str) -> bool:
+        return uid in self._problems
+
     def restore_missing(self) -> None:
         """Writes the specs that have been deleted. Until the first discovery, nothing more is known."""
         for record in self._checkpoint.records():
@@ -60,7 +65,18 @@ class SpecKeeper:
                 continue
             has_nodes = any(edits.nodes for edits in result.edits.values())  # A link may lead elsewhere by now.
             if has_nodes or not self._preparer.cdi.has(uid, result.extra_entries):
+                before, was_broken = self._preparer.cdi.nodes(uid), self.is_broken(uid)
                 self._write_spec(uid)
+                if (
+                    has_nodes
+                    and not self.is_broken(uid)
+                    and (was_broken or before not in (None, self._preparer.cdi.nodes(uid)))
+                ):
+                    self._log.of_claim(
+                        logging.INFO, record.claim, "its nodes have changed; a container gets them when it restarts"
+                    )
+                    with suppress(OSError):
+                        await self._preparer.update_record(new, new, replace(result, moved_at=time.time()))
         self._problems = {uid: text for uid, text in self._problems.items() if self._checkpoint.record(uid)}
 
     def _followed(self, record: ClaimRecord, result: PrepareResult) -> tuple[ClaimRecord, PrepareResult, str | None]:

@@ -261,8 +261,11 @@ class Preparer:
         async def store() -> None:
             self.checkpoint.read()
             if self.checkpoint.record(uid) == record and self.checkpoint.is_prepared(uid):
-                self.checkpoint.save_result(uid, replace(self.checkpoint.result(uid), edits=result.edits))
-                await self.checkpoint.save_record(new, durable=has_hook(self._driver, "release"))
+                self.checkpoint.save_result(
+                    uid, replace(self.checkpoint.result(uid), edits=result.edits, moved_at=result.moved_at)
+                )
+                if new != record:
+                    await self.checkpoint.save_record(new, durable=has_hook(self._driver, "release"))
 
         uid = record.claim.uid
         await self._exclusively("follow", _lock_keys(record.claim), store)
