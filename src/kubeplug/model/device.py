@@ -98,7 +98,7 @@ class Device:
             taints=freeze_sequence(self.taints),
             hardware=tuple(map(freeze_path, freeze_sequence(self.hardware))) if self.hardware else (),
         )
-        if self.health in tuple(Health):
+        if type(self.health) is not Health and self.health in tuple(Health):
             assign(self, health=Health(self.health))
 
     @property

@@ -37,22 +37,27 @@ class FrozenMap(dict[Any, Any]):
 
 EMPTY = FrozenMap()
 
+# Each scan makes every device afresh, and a check for an abstract class is slow. So the usual types come first.
+_FROZEN = FrozenMap, str, int
+_MAPPINGS = dict, Mapping
+_SEQUENCES = tuple, list
+
 
 def freeze_mapping(value: object) -> object:
-    if isinstance(value, FrozenMap) or not isinstance(value, Mapping):
+    if isinstance(value, _FROZEN) or not isinstance(value, _MAPPINGS):
         return value
     return FrozenMap({key: freeze_mapping(item) for key, item in value.items()}) if value else EMPTY
 
 
 def freeze_sequence(value: object) -> tuple[object, ...]:
     """A single value stands for a list of one, so a lone string is not split into letters."""
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        return (value,)
-    return tuple(value)
+    if isinstance(value, _SEQUENCES) or (isinstance(value, Iterable) and not isinstance(value, str | bytes)):
+        return tuple(value)
+    return (value,)
 
 
 def freeze_path(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return os.fspath(value) if type(value) is not str and isinstance(value, os.PathLike) else value
 
 
 def assign(instance: object, **values: object) -> None:
