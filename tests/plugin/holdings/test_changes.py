@@ -121,7 +121,7 @@ async def test_a_holding_outlasts_the_kubelet(node, served, event):
         assert free(node) == 0
 
 
-async def test_a_pod_that_ended_while_no_instance_ran_holds_nothing(node, served):
+async def test_a_pod_that_ended_while_no_instance_ran_holds_nothing(node, served, caplog):
     async with served((Scripted(port("a", 0)), DP)):
         await pass_time(2)
         first = await node.admit({RESOURCE: 1})
@@ -130,6 +130,7 @@ async def test_a_pod_that_ended_while_no_instance_ran_holds_nothing(node, served
     async with served((Scripted(port("b", 0)), DP)):
         await pass_time(3)
         assert (free(node), node.capacity[RESOURCE]) == (1, 1)
+    assert "withholding" not in caplog.text
 
 
 async def test_an_init_container_holds_its_device_though_pod_resources_does_not_show_it(node, served):
@@ -248,3 +249,17 @@ async def test_a_held_resource_stays_registered_after_a_switch_to_dra(node, serv
         await node.delete(old)
         await pass_time(3)
         assert not list(node.root.glob("device-plugins/kp-*"))
+
+
+async def test_a_reload_to_dra_leaves_no_before_start_hook_in_the_way(node, served):
+    class Flashing(Scripted):
+        def before_start(self, grant):
+            pass
+
+    async with served((Flashing(port("a", 0), port("b", 1)), DP)) as serving:
+        await pass_time(2)
+        old = await node.admit({RESOURCE: 1})
+        await serving.update([(Flashing(port("a", 0), port("b", 1)), DRA)])
+        await pass_time(3)
+        assert (await node.admit({RESOURCE: 1})).device_ids == ["b"]
+        await node.restart_container(old)

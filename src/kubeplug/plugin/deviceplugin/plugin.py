@@ -59,6 +59,10 @@ class DevicePlugin:
             for inventory in removed:
                 before[inventory].cancel()
             self._refresh()
+            for registration in self.registrations.values():
+                if (listing := registration.resource.listing).value.pre_start and not listing.value.offers:
+                    listing.set(replace(listing.value, pre_start=False))
+                    registration.renew("it has lost its driver, so a start of its containers needs no hook")
 
     def _start_watching(self) -> None:
         if not self._is_watching:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ Withheld = Mapping[str, Sequence[Holding]]
 """The orphans that each ID waits for."""
 
 _NOTE_DELAY = 1.0
+_LOG_DELAY = 3.0
 
 
 class Claims(Protocol):
@@ -82,6 +84,8 @@ class Account:
         self._index = OfferIndex([])
         self._boot_id = paths.boot_id()
         self._said: set[str] = set()
+        self._logged: Mapping[Plugin, Withheld] = {}
+        self._withholding_since = math.inf
         self._granted = Signal()
         self._draining = False
         """Whether a device plugin's cordoned device is still held."""
@@ -264,11 +268,21 @@ class Account:
         withheld = {plugin: ids for plugin, table in tables if (ids := self._withheld_from(table, held[plugin]))}
         was_draining, cordoned = self._draining, self._cordoned(held)
         if (withheld, gone, cordoned) != (self.withheld, self.gone, self.cordoned):
-            _log_changes(self.withheld, withheld)
             self.withheld, self.gone, self.cordoned = withheld, dict(gone), cordoned
             self.changed.fire()
+        self._log_withheld()
         if self._draining > was_draining or any(orphan.holding.key not in before for orphan in orphans):
             self._pod_resources.prompt()
+
+    def _log_withheld(self) -> None:
+        """Logs changes. A holding that the kubelet has not shown usually turns out to have ended, so that can wait."""
+        now = asyncio.get_running_loop().time()
+        self._withholding_since = min(now, self._withholding_since) if self.withheld else math.inf
+        holders = (each for ids in self.withheld.values() for found in ids.values() for each in found)
+        is_sure = any(each.api is Api.DRA or self._grants.is_shown(each.key) for each in holders)
+        if is_sure or not self.withheld or now - self._withholding_since > _LOG_DELAY:
+            _log_changes(self._logged, self.withheld)
+            self._logged = self.withheld
 
     def cordons_of(self, table: OfferTable) -> dict[tuple[str, str], Cordon]:
         """Returns the cordon of each of the table's devices that has one, by resource and ID."""
