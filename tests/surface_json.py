@@ -39,6 +39,7 @@ def json_keys():
             Process(*run, f"--plugin-directory={root}/device-plugins") as plugin,
         ):
             yield from _printed("devices", "--all", *host)
+            yield from _printed("validate", *host)
             yield from _printed("check", "--only=dp.registration", "--timeout=30", "--", *run)
             node.wait_for_log("1 of 1 healthy")
             yield from _printed("node admit", "--root", root, "devic.es/x=1")

@@ -8,7 +8,7 @@ import click
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.text import printable
 
-COMMANDS = ("run", "status", "cordon", "uncordon", "demo", "devices", "classes", "node", "check")
+COMMANDS = ("run", "status", "cordon", "uncordon", "demo", "devices", "validate", "classes", "node", "check")
 
 
 class _Commands(click.Group):

@@ -25,6 +25,9 @@ _RECIPE = "_kubeplug_recipe"
 # These are entry points too, but reading the installed packages' metadata would slow every start.
 BUILT_IN = {name: f"kubeplug.drivers.{name}:{name.title()}" for name in ("host", "nvidia", "simulated")}
 
+# By the module of a driver's class, the module that binds its vendor's library, which checking a config does not need.
+_HARDWARE_LIBRARIES = {"kubeplug.drivers.nvidia.driver": "kubeplug.drivers.nvidia.nvml"}
+
 
 class DriverLoadError(KubeplugError):
     """One driver's code cannot be used. The other drivers can."""
@@ -38,17 +41,22 @@ class LoadedDrivers:
     failures: list[str] = field(default_factory=list)
 
 
-def load_drivers(settings: Settings, reuse: LoadedDrivers | None = None) -> LoadedDrivers:
+def load_drivers(
+    settings: Settings, reuse: LoadedDrivers | None = None, *, hardware_libraries: bool = True
+) -> LoadedDrivers:
     """Makes the drivers, and keeps the instance of each that `reuse` has with the same entry.
 
-    Raises `ConfigError` for bad options, and when no driver is left.
+    Raises `ConfigError` for bad options, and when no driver is left. Without `hardware_libraries`, a driver loads
+    although this machine could not set it up.
     """
     loaded = LoadedDrivers()
     spare = list(zip(reuse.entries, reuse.drivers, strict=True)) if reuse else []
     for entry in settings.drivers:
         try:
             same = next((index for index, (old, _) in enumerate(spare) if old == entry), None)
-            driver = _instantiate(entry, settings.host_root) if same is None else spare.pop(same)[1][0]
+            driver = (
+                _instantiate(entry, settings.host_root, hardware_libraries) if same is None else spare.pop(same)[1][0]
+            )
             loaded.drivers.append((driver, entry.api))
             loaded.entries.append(entry)
         except DriverLoadError as error:
@@ -65,9 +73,12 @@ def _nothing_to_serve(config: Path | None) -> str:
     return "nothing to serve; list `devices` or `drivers` in a --config file, or pass --device or --driver"
 
 
-def _instantiate(entry: DriverEntry, host_root: Path) -> Driver:
+def _instantiate(entry: DriverEntry, host_root: Path, hardware_libraries: bool = True) -> Driver:
     try:
         cls = find_driver_class(entry.use, entry.directory)
+        for base in cls.__mro__ if hardware_libraries else ():
+            if library := _HARDWARE_LIBRARIES.get(base.__module__):
+                importlib.import_module(library)
         driver = cls.configured(convert(entry.options, cls.Options, entry.options_path), host_root)
     except (ConfigError, DriverLoadError):
         raise

@@ -269,6 +269,16 @@ async def serve_drivers(
         yield serving
 
 
+def check_servable(drivers: Sequence[tuple[Driver, Api]], paths: KubeletPaths, node_name: str | None) -> None:
+    """Raises the `ConfigError` that `serve_drivers` would raise on every machine, and opens nothing."""
+    check_drivers(drivers)
+    apis = {api for _, api in drivers}
+    if Api.DEVICE_PLUGIN in apis:
+        check_plugin_directory(paths.plugin_directory)
+    if Api.DRA in apis and node_name:
+        _node_name(node_name)
+
+
 def check_drivers(drivers: Sequence[tuple[Driver, Api]]) -> None:
     names = [driver.name for driver, api in drivers if api is Api.DRA]
     for driver, api in drivers:

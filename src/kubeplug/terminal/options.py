@@ -78,7 +78,7 @@ def config_options(command: Callable[..., None]) -> Callable[..., None]:
             api=chosen_api,
             host_root=host_root,
         )
-        if "plugin_directory" in others:  # Only the command that serves takes its own flags from the file.
+        if click.get_current_context().command.name == "run":  # Only it takes its own flags from the file.
             if config and not os.path.isfile(config) and os.path.exists(config):
                 flags = replace(flags, piped_config=read_document(config))
             others |= defaults_from_file(flags)

@@ -34,15 +34,20 @@ class Page:
 Routes = Mapping[str, Callable[[], Page]]
 
 
-def bind(address: str) -> socket.socket:
-    """Listens on `address`, which is `HOST:PORT`, `[IPV6]:PORT`, or `:PORT` or `PORT` for every interface."""
+def parse_address(address: str) -> tuple[str, int]:
+    """Returns the host and the port of `HOST:PORT`, `[IPV6]:PORT`, or `:PORT` or `PORT` for every interface."""
     host, _, port = address.strip().rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
         raise ConfigError(f"--listen: {address!r} has no port from 0 to 65535; write it as :8080 or 127.0.0.1:8080")
+    return host.strip("[]"), int(port)
+
+
+def bind(address: str) -> socket.socket:
+    host, port = parse_address(address)
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host.strip("[]"), int(port)), family=family, dualstack_ipv6=both)
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except (OSError, TypeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(f"--listen: cannot listen on {address!r}: {cause}; choose another address") from error

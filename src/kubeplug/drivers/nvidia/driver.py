@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import lru_cache
 from threading import Timer
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from kubeplug import Choice, Device, Driver, Edits, Grant, Health, KubeplugError, Note
 from kubeplug.drivers.nvidia import edits, preference
@@ -14,8 +14,10 @@ from kubeplug.drivers.nvidia.devices import GpuDevice, attributes, capacity, pla
 from kubeplug.drivers.nvidia.environment import with_environment
 from kubeplug.drivers.nvidia.files import HostFiles
 from kubeplug.drivers.nvidia.health import HealthPolicy
-from kubeplug.drivers.nvidia.monitor import GpuStatus, Monitor
 from kubeplug.drivers.nvidia.options import NvidiaOptions
+
+if TYPE_CHECKING:
+    from kubeplug.drivers.nvidia.monitor import GpuStatus
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class Nvidia(Driver):
         self._spec_writer: Timer | None = None
 
     async def __aenter__(self) -> Self:
+        from kubeplug.drivers.nvidia.monitor import Monitor  # It needs the extra, and checking a config does not.
+
         self._monitor = Monitor(self._host, self.options.health, self._policy, self.state_directory)
         self._monitor.start()
         return self
@@ -90,7 +94,7 @@ class Nvidia(Driver):
             self._spec_writer.daemon = True
             self._spec_writer.start()
 
-    def _notes(self, statuses: Sequence[GpuStatus]) -> Iterator[str]:
+    def _notes(self, statuses: Sequence["GpuStatus"]) -> Iterator[str]:
         for status in statuses:
             if not status.history:
                 yield f"GPU {status.index} is left out, since its UUID is unknown: {status.probe_problem}"
