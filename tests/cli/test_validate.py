@@ -155,3 +155,9 @@ def test_the_shell_completes_every_command():
     assert offers("") == list(COMMANDS)
     assert [name for name in COMMANDS if "--help" not in offers(name, "--")] == []
     assert offers("validate", "-o", "j") == ["json"]
+
+
+def test_a_terminal_without_utf_8_gets_the_report():
+    result = CliRunner(charset="ascii").invoke(main, ["validate", "-"], input=f"{FUSE}größe: 1".encode())
+    assert result.exit_code == 0
+    assert "gr\\xf6\\xdfe" in result.stdout

@@ -1,6 +1,7 @@
 """Output for people. Text from devices and peers is never read as markup or as escape codes."""
 
 from collections.abc import Iterable, Sequence
+from io import TextIOWrapper
 
 from rich.console import Console
 from rich.table import Table
@@ -17,6 +18,8 @@ _PIPED_WIDTH = 10_000  # Nothing is wrapped or cut where a program may be readin
 
 def make_console(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if isinstance(console.file, TextIOWrapper):
+        console.file.reconfigure(errors="backslashreplace")  # The locale may lack a user's characters.
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     return console
