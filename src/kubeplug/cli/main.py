@@ -8,18 +8,11 @@ import click
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.text import printable
 
-COMMANDS = ("run", "status", "cordon", "uncordon", "demo", "devices", "validate", "classes", "node", "check")
+COMMANDS = ("run", "status", "why", "cordon", "uncordon", "demo", "devices", "validate", "classes", "node", "check")
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = getattr(importlib.import_module(f"kubeplug.cli.{cmd_name}"), cmd_name)
-        return command
+class ReportingGroup(click.Group):
+    """Shows our errors without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -29,6 +22,17 @@ class _Commands(click.Group):
 
             report_fatal("\n".join(map(printable, str(error).split("\n"))))
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+class _Commands(ReportingGroup):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"kubeplug.cli.{cmd_name}"), cmd_name)
+        return command
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

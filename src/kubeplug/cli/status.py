@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import click
 
 from kubeplug.daemon.control import Answer, Message, ask_instances
 from kubeplug.errors import KubeplugError
 from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.terminal.cluster import cluster_options
 from kubeplug.terminal.options import output_option
 from kubeplug.terminal.running import node_options
 
@@ -19,8 +21,17 @@ _WIDTH = 80
 @click.command()
 @output_option
 @node_options
-def status(output: str, paths: KubeletPaths) -> None:
+@click.option("--cluster", is_flag=True, help="Show every node's devices instead, from the API server.")
+@cluster_options
+def status(output: str, paths: KubeletPaths, cluster: bool, **kubectl_options: Any) -> None:
     """Show this node's devices with their health and holders, from the running `kubeplug run`."""
+    if cluster:
+        from kubeplug.fleet.status import show_cluster_status
+
+        show_cluster_status(output, **kubectl_options)
+        return
+    if given := [name for name, value in kubectl_options.items() if value is not None]:
+        raise click.UsageError(f"--{given[0]} needs --cluster")
     report = _merged(ask_instances(paths, {"command": "status"}))
     if output == "json":
         click.echo(json.dumps(report, indent=2))

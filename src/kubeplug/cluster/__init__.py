@@ -1,1 +1,1 @@
-"""The API server, as one Protocol. Only `http` and `credentials` load the Kubernetes client."""
+"""The API server, as one Protocol. Only `http`, `credentials` and `contexts` load the Kubernetes client."""

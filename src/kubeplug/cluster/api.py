@@ -3,7 +3,7 @@
 Objects are plain JSON, in the shape of their kind's newest version, whichever version the server speaks.
 """
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -39,6 +39,7 @@ EVENTS = Kind("Event", "events", namespaced=True)
 DEVICE_CLASSES = Kind("DeviceClass", "deviceclasses", *_DRA)
 RESOURCE_SLICES = Kind("ResourceSlice", "resourceslices", *_DRA)
 RESOURCE_CLAIMS = Kind("ResourceClaim", "resourceclaims", *_DRA, namespaced=True)
+RESOURCE_CLAIM_TEMPLATES = Kind("ResourceClaimTemplate", "resourceclaimtemplates", *_DRA, namespaced=True)
 
 
 class ApiError(KubeplugError):
@@ -51,6 +52,11 @@ class Unavailable(ApiError):
 
 class Forbidden(ApiError):
     """The credentials are not accepted, or lack the permission."""
+
+    def __init__(self, message: str, rule: str = "") -> None:
+        super().__init__(message)
+        self.rule = rule
+        """The permission that is missing. Empty if the credentials are at fault."""
 
 
 class NotServed(ApiError):
@@ -116,6 +122,15 @@ class Cluster(Protocol):
         """`preconditions` may give the `uid` and the `resourceVersion` that the object must have."""
 
     async def delete_all(self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None) -> None: ...
+
+
+class Browser(Protocol):
+    """Reads a cluster of any size, with a person's credentials. Every failure is an `ApiError`."""
+
+    async def get(self, kind: Kind, name: str, *, namespace: str | None = None) -> Object: ...
+
+    def each(self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None) -> AsyncIterator[Object]:
+        """Lists in pages, so that only one page is in memory."""
 
 
 def slices_of(node: str, driver: str | None = None) -> Fields:

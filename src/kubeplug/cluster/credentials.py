@@ -2,6 +2,7 @@
 
 import os
 import socket
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx2 as httpx
@@ -22,17 +23,35 @@ _KEEPALIVE = [
 ]
 
 
-def make_client(kubeconfig: Path | None) -> httpx.AsyncClient:
-    """Uses the pod's service account if there is no `kubeconfig`, and never `~/.kube/config` or a proxy."""
+@dataclass(frozen=True)
+class Context:
+    """What `contexts.find_context` chose from a person's kubeconfig files."""
+
+    config: SingleConfig = field(repr=False)
+    source: str
+    proxy: str | None = None
+
+    @property
+    def namespace(self) -> str:
+        return self.config.namespace
+
+    def __str__(self) -> str:
+        return self.source
+
+
+def make_client(kubeconfig: Path | Context | None) -> httpx.AsyncClient:
+    """Uses the pod's service account if there is no `kubeconfig`, and never looks for `~/.kube/config` or a proxy."""
     if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise ConfigError("DRA needs the API server; pass --kubeconfig, or run in a pod with a service account")
     try:
-        config = _read(kubeconfig)
+        config = kubeconfig.config if isinstance(kubeconfig, Context) else _read(kubeconfig)
         user = config.user or User()
         if user.token_file:
             user.token_file = os.fspath(config.abs_file(user.token_file))
         transport = httpx.AsyncHTTPTransport(
-            verify=verify_cluster(config.cluster, user, config.abs_file, trust_env=False), socket_options=_KEEPALIVE
+            verify=verify_cluster(config.cluster, user, config.abs_file, trust_env=False),
+            socket_options=_KEEPALIVE,
+            proxy=kubeconfig.proxy if isinstance(kubeconfig, Context) else None,
         )
         if not config.cluster.server.startswith(("https://", "http://")):
             raise ValueError(f"the server {config.cluster.server!r} must start with https://")
@@ -47,8 +66,12 @@ def make_client(kubeconfig: Path | None) -> httpx.AsyncClient:
         if kubeconfig is None:
             fix = "set automountServiceAccountToken: true, or pass --kubeconfig"
             raise ConfigError(f"cannot use the pod's service account: {_explain(error)}; {fix}") from error
-        fix = "check it with 'kubectl --kubeconfig FILE version'"
-        raise ConfigError(f"{kubeconfig}: not a usable kubeconfig: {_explain(error)}; {fix}") from error
+        raise unusable(kubeconfig, error) from error
+
+
+def unusable(kubeconfig: object, error: Exception) -> ConfigError:
+    fix = "check it with 'kubectl --kubeconfig FILE version'"
+    return ConfigError(f"{kubeconfig}: not a usable kubeconfig: {_explain(error)}; {fix}")
 
 
 def _read(kubeconfig: Path | None) -> SingleConfig:

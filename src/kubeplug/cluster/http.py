@@ -16,7 +16,7 @@ from lightkube.core.exceptions import ConfigError as ClientConfigError
 
 from kubeplug.cluster import api
 from kubeplug.cluster.api import ApiError, Change, Fields, Kind, Listing, Object
-from kubeplug.cluster.credentials import make_client
+from kubeplug.cluster.credentials import Context, make_client
 from kubeplug.cluster.versions import from_version, to_version
 from kubeplug.errors import ConfigError, describe
 
@@ -24,6 +24,7 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs every request a
 logging.getLogger("httpcore2").setLevel(logging.INFO)
 
 _TIMEOUT = 10.0
+_PAGE_SIZE, _PAGE_TIMEOUT = 500, 60.0
 _WATCH_SECONDS = 300, 600
 _METHODS = {"create": "POST", "update": "PUT", "delete": "DELETE", "deletecollection": "DELETE"}
 _ERRORS: dict[int, type[ApiError]] = {404: api.NotFound, 409: api.Conflict, 410: api.Expired, 429: api.Unavailable}
@@ -56,9 +57,9 @@ class _Request:
 
 
 class HttpCluster:
-    """Implements `Cluster`. Made by `connect`."""
+    """Implements `Cluster` and `Browser`. Made by `connect` and `browse`."""
 
-    def __init__(self, kubeconfig: Path | None, requests: Counter[tuple[str, str, str]]) -> None:
+    def __init__(self, kubeconfig: Path | Context | None, requests: Counter[tuple[str, str, str]]) -> None:
         self._requests = requests
         self._kubeconfig = kubeconfig
         self._client = make_client(kubeconfig)
@@ -71,6 +72,18 @@ class HttpCluster:
         version, reply = await self._call(_Request("list", kind, namespace, query=_selector(fields)))
         items = [from_version(kind, version, item) for item in reply.get("items") or ()]
         return Listing(items, reply["metadata"]["resourceVersion"])
+
+    async def each(
+        self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None
+    ) -> AsyncIterator[Object]:
+        query = _selector(fields) | {"limit": str(_PAGE_SIZE)}
+        while True:
+            version, reply = await self._call(_Request("list", kind, namespace, query=query, timeout=_PAGE_TIMEOUT))
+            for item in reply.pop("items", None) or ():
+                yield from_version(kind, version, item)
+            if not (token := reply.get("metadata", {}).get("continue")):
+                return
+            query["continue"] = token
 
     async def watch(
         self, kind: Kind, version: str, *, namespace: str | None = None, fields: Fields | None = None
@@ -215,7 +228,7 @@ def _refusal(request: _Request, code: int, status: Object) -> ApiError:
     if code == 403:
         resource = "/".join(filter(None, [request.kind.plural, request.subresource]))
         rule = f"the verb {request.verb!r} on {resource!r} in the API group {request.kind.group!r}"
-        return api.Forbidden(f"{text}; our ClusterRole needs {rule}")
+        return api.Forbidden(f"{text}; our ClusterRole needs {rule}", rule)
     if code == 422:
         causes = (status.get("details") or {}).get("causes") or ()
         return api.Invalid(
@@ -233,6 +246,16 @@ async def connect(
     `requests` counts by verb, kind and result.
     """
     cluster = HttpCluster(kubeconfig, Counter() if requests is None else requests)
+    try:
+        yield cluster
+    finally:
+        await cluster._client.aclose()
+
+
+@asynccontextmanager
+async def browse(context: Context) -> AsyncIterator[api.Browser]:
+    """As `connect`, for a person's context."""
+    cluster = HttpCluster(context, Counter())
     try:
         yield cluster
     finally:

@@ -1,0 +1,62 @@
+"""An answer to `why`, and the wording that answers share."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from kubeplug.model.text import counted
+
+_MOST_DETAILS = 5
+
+ON_THE_NODE = "`kubeplug status` on the node"
+PLUGIN_HELP = (
+    "Start the plugin on the node: see `kubectl describe pod` and `kubectl logs --previous` for its pod, and its "
+    "DaemonSet's nodeSelector and tolerations. Under systemd, see `systemctl status kubeplug`."
+)
+OUTAGE_HELP = {
+    "unhealthy": f"Repair, reset or replug the device. Its plugin's log, or {ON_THE_NODE}, says what is wrong.",
+    "lost": "Plug the device in again, or see the node's kernel log for why it left.",
+    "cordoned": "When the device is fit again, run `kubeplug uncordon ID` on its node.",
+    "withheld": (f"A pod still has this hardware under an earlier ID or config. End that pod; {ON_THE_NODE} names it."),
+    "tainted": "Remove the device's taint, or give the request a toleration for it.",
+    "unavailable": f"The API server does not say why. The plugin's log does, and so does {ON_THE_NODE}.",
+    "plugin-not-running": PLUGIN_HELP,
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    """One word for programs. docs/troubleshooting.md lists them."""
+    summary: str
+    help: str
+    details: Sequence[str] = ()
+
+
+def some_nodes(lines: Sequence[str]) -> list[str]:
+    """The first few lines, of one for each node."""
+    more = len(lines) - _MOST_DETAILS
+    return [*lines[:_MOST_DETAILS], *([f"and {counted(more, 'more node')}"] if more > 0 else [])]
+
+
+def near_miss(name: str, known: Iterable[str]) -> str | None:
+    """A name with a slip of the hand, or else with another domain, as `squat.ai/fuse` for `devic.es/fuse`.
+
+    The parts are compared apart: a long domain in common does not make `fpga` a slip for `gpu`.
+    """
+
+    def parts(text: str) -> tuple[str, str]:
+        domain, slash, own = text.lower().rpartition("/")
+        return (domain, own) if slash else (own.partition(".")[2], own.partition(".")[0])
+
+    def alike(left: str, right: str) -> bool:
+        return sorted(left) == sorted(right) or bool(get_close_matches(left, [right], 1, 0.66))
+
+    domain, own = parts(name)
+    candidates = [
+        other
+        for other in known
+        if other != name
+        and (own == parts(other)[1] or (alike(own, parts(other)[1]) and alike(domain, parts(other)[0])))
+    ]
+    return next(iter(get_close_matches(name, candidates, 1, 0)), None)

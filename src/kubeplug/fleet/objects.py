@@ -1,0 +1,337 @@
+"""What is kept of each object. A large cluster's objects would fill gigabytes, and these take a hundredth."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import lru_cache
+from sys import intern
+
+from kubeplug.cluster.api import Kind, Object
+from kubeplug.model.quantity import parse_quantity
+
+CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
+"""Every DeviceClass is also an extended resource, under this prefix."""
+
+DeviceKey = tuple[str, str, str]
+"""The driver, the pool and the device's name."""
+
+amount = lru_cache(4096)(parse_quantity)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    taints: Sequence[Object]
+    ready: bool
+    capacity: Mapping[str, int]
+    allocatable: Mapping[str, int]
+
+    @classmethod
+    def of(cls, body: Object) -> "Node":
+        spec, status = body.get("spec", {}), body.get("status", {})
+        taints = spec.get("taints", [])
+        if spec.get("unschedulable"):
+            taints = [{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}, *taints]
+        return cls(
+            body["metadata"]["name"],
+            {intern(key): intern(value) for key, value in body["metadata"].get("labels", {}).items()},
+            taints,
+            condition(body, "Ready").get("status", "True") == "True",
+            _extended(status.get("capacity", {})),
+            _extended(status.get("allocatable", {})),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    namespace: str
+    name: str
+    """A pod's, or `claim NAME` for a claim that no pod has reserved."""
+    terminating: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" + (" (terminating)" if self.terminating else "")
+
+
+@dataclass(frozen=True, slots=True)
+class PluginPod:
+    """A pod that looks like a device plugin or a DRA driver, of any vendor."""
+
+    namespace: str
+    name: str
+    node: str
+    owner: str
+    trouble: str
+    """Why it is not running, or empty."""
+
+    @classmethod
+    def of(cls, body: Object) -> "PluginPod | None":
+        metadata, spec = body["metadata"], body["spec"]
+        owners = [owner["name"] for owner in metadata.get("ownerReferences", ()) if owner["kind"] == "DaemonSet"]
+        paths = " ".join(volume["hostPath"]["path"] for volume in spec.get("volumes", ()) if "hostPath" in volume)
+        # CSI drivers use the registry too, but write no CDI files.
+        serves = "device-plugins" in paths or ("plugins_registry" in paths and "/cdi" in paths)
+        ours = metadata.get("labels", {}).get("app.kubernetes.io/name") == "kubeplug"
+        is_job = spec.get("restartPolicy", "Always") != "Always"
+        if is_job or not (ours or (serves and owners)):
+            return None
+        stopped = [
+            state.get("reason") or "stopped"
+            for status in body.get("status", {}).get("containerStatuses", ())
+            for kind, state in status.get("state", {}).items()
+            if kind != "running"
+        ]
+        phase = body.get("status", {}).get("phase", "Pending")
+        trouble = stopped[0] if stopped else "" if phase == "Running" else phase
+        owner = f"{metadata['namespace']}/{owners[0] if owners else 'kubeplug'}"
+        return cls(metadata["namespace"], metadata["name"], spec.get("nodeName") or _pinned_node(spec), owner, trouble)
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One of a ResourceSlice."""
+
+    key: DeviceKey
+    attributes: Mapping[str, object]
+    capacity: Mapping[str, Fraction]
+    default_shares: Mapping[str, Fraction] | None
+    """What a request takes of each capacity unless it says. None if the device has one holder at a time."""
+    taints: Sequence[Object]
+    counters: Sequence[tuple[str, Fraction]]
+
+    @classmethod
+    def of(cls, driver: str, pool: str, body: Object) -> "Device":
+        def bare(name: str) -> str:
+            return intern(name.removeprefix(f"{driver}/"))
+
+        capacity = {bare(name): entry for name, entry in body.get("capacity", {}).items()}
+        shares = {
+            name: amount(entry.get("requestPolicy", {}).get("default", entry["value"]))
+            for name, entry in capacity.items()
+        }
+        return cls(
+            (driver, pool, intern(body["name"])),
+            {bare(name): _attribute(value) for name, value in body.get("attributes", {}).items()},
+            {name: amount(entry["value"]) for name, entry in capacity.items()},
+            shares if body.get("allowMultipleAllocations") else None,
+            tuple(taint for taint in body.get("taints", ()) if taint["effect"] in ("NoSchedule", "NoExecute")),
+            tuple(pair for use in body.get("consumesCounters", ()) for pair in _counters(use["counterSet"], use)),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    driver: str
+    pool: str
+    generation: int
+    slices_in_pool: int
+    node: str
+    """Empty if several nodes reach the devices: those that `node_selector` matches, or without one all."""
+    node_selector: Object | None
+    devices: Sequence[Device]
+    counters: Sequence[tuple[str, Fraction]]
+
+    @classmethod
+    def of(cls, body: Object) -> "Slice":
+        spec = body["spec"]
+        driver, pool = intern(spec["driver"]), spec["pool"]
+        return cls(
+            driver,
+            pool["name"],
+            pool.get("generation", 0),
+            pool["resourceSliceCount"],
+            spec.get("nodeName", ""),
+            spec.get("nodeSelector"),
+            [Device.of(driver, pool["name"], device) for device in spec.get("devices") or ()],
+            tuple(pair for found in spec.get("sharedCounters", ()) for pair in _counters(found["name"], found)),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceClass:
+    name: str
+    selectors: tuple[str, ...]
+    extended_resource: str
+
+    @classmethod
+    def of(cls, body: Object) -> "DeviceClass":
+        spec = body.get("spec", {})
+        return cls(body["metadata"]["name"], expressions(spec), spec.get("extendedResourceName", ""))
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A claim's hold on one device."""
+
+    holders: tuple[Holder, ...]
+    consumed: Mapping[str, Fraction] | None
+    """None if it has the whole device."""
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    time: str
+    version: int
+    reason: str
+    source: str
+    message: str
+
+    @classmethod
+    def of(cls, body: Object) -> "Event":
+        time = body.get("series", {}).get("lastObservedTime") or body.get("lastTimestamp") or body.get("eventTime")
+        source = body.get("source", {}).get("component") or body.get("reportingComponent", "")
+        version = body["metadata"].get("resourceVersion", "")
+        time = time or body["metadata"].get("creationTimestamp", "")
+        return cls(
+            time, int(version) if version.isdecimal() else 0, body.get("reason", ""), source, body.get("message", "")
+        )
+
+
+@dataclass
+class Fleet:
+    nodes: dict[str, Node] = field(default_factory=dict)
+    requests: dict[tuple[str, str], list[tuple[Holder, int]]] = field(default_factory=dict)
+    """Who has how many, by node and extended resource."""
+    plugins: dict[str, list[PluginPod]] = field(default_factory=dict)
+    """By node."""
+    classes: dict[str, DeviceClass] = field(default_factory=dict)
+    slices: list[Slice] = field(default_factory=list)
+    shares: dict[DeviceKey, list[Share]] = field(default_factory=dict)
+    events: dict[str, list[Event]] = field(default_factory=dict)
+    """By node."""
+    unread: dict[Kind, str] = field(default_factory=dict)
+    """Why a kind is missing, wholly or in part."""
+    has_dra: bool = True
+
+    def add_node(self, body: Object) -> None:
+        self.nodes[body["metadata"]["name"]] = Node.of(body)
+
+    def add_pod(self, body: Object) -> None:
+        metadata, spec = body["metadata"], body["spec"]
+        if body.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+            return
+        if plugin := PluginPod.of(body):
+            self.plugins.setdefault(plugin.node, []).append(plugin)
+        if node := spec.get("nodeName"):
+            for resource, count in extended_requests(spec).items():
+                holder = Holder(intern(metadata["namespace"]), metadata["name"], "deletionTimestamp" in metadata)
+                self.requests.setdefault((node, resource), []).append((holder, count))
+
+    def add_class(self, body: Object) -> None:
+        self.classes[body["metadata"]["name"]] = DeviceClass.of(body)
+
+    def add_slice(self, body: Object) -> None:
+        self.slices.append(Slice.of(body))
+
+    def add_claim(self, body: Object) -> None:
+        namespace, users = intern(body["metadata"]["namespace"]), body.get("status", {}).get("reservedFor", ())
+        names = [user["name"] for user in users] or [f"claim {body['metadata']['name']}"]
+        holders = tuple(Holder(namespace, name) for name in names)
+        for key, result in allocated(body):
+            if not result.get("adminAccess"):
+                consumed = quantities(result.get("consumedCapacity", {}), key[0]) if "shareID" in result else None
+                self.shares.setdefault(key, []).append(Share(holders, consumed))
+
+    def add_node_event(self, body: Object) -> None:
+        if re.fullmatch("Device.*|ConfigRefused|Rebooted|Starting", body.get("reason", "")):
+            self.events.setdefault(body["involvedObject"].get("name", ""), []).append(Event.of(body))
+
+
+@dataclass
+class Case:
+    """The pod in question, whole, with what it refers to."""
+
+    pod: Object
+    events: list[Event] = field(default_factory=list)
+    claims: dict[str, Object] = field(default_factory=dict)
+    """Those of its namespace that it names."""
+    templates: dict[str, Object] = field(default_factory=dict)
+    names: dict[Kind, list[str]] = field(default_factory=dict)
+    """Of all claims and templates of its namespace."""
+
+    def claim_names(self) -> dict[str, str | None]:
+        """For each of the pod's own names for a claim, the ResourceClaim's, or None until a template has made it."""
+        status = self.pod.get("status", {})
+        made = {entry["name"]: entry.get("resourceClaimName") for entry in status.get("resourceClaimStatuses", ())}
+        return {
+            entry["name"]: entry.get("resourceClaimName") or made.get(entry["name"])
+            for entry in self.pod["spec"].get("resourceClaims", ())
+        }
+
+
+def extended_requests(spec: Object) -> Counter[str]:
+    """As the scheduler counts: an init container's devices are used again after it, and a sidecar's are not."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers", ()):
+        if wanted := _container_requests(container):
+            if container.get("restartPolicy") == "Always":
+                running.update(wanted)
+            else:
+                peak |= running + Counter(wanted)
+    for container in spec.get("containers", ()):
+        running.update(_container_requests(container))
+    return running | peak
+
+
+def allocated(claim: Object) -> Iterator[tuple[DeviceKey, Object]]:
+    for result in claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()):
+        yield (intern(result["driver"]), result["pool"], intern(result["device"])), result
+
+
+def condition(body: Object, kind: str) -> Object:
+    return next((entry for entry in body.get("status", {}).get("conditions") or () if entry["type"] == kind), {})
+
+
+def expressions(body: Object) -> tuple[str, ...]:
+    return tuple(selector["cel"]["expression"] for selector in body.get("selectors") or () if "cel" in selector)
+
+
+def quantities(texts: Mapping[str, str], driver: str) -> dict[str, Fraction]:
+    return {name.removeprefix(f"{driver}/"): amount(text) for name, text in texts.items()}
+
+
+def in_order(events: Iterable[Event]) -> list[Event]:
+    """Oldest first. Times are in whole seconds, so within one the order of writing decides."""
+    return sorted(events, key=lambda event: (event.time[:19], event.version))
+
+
+def _container_requests(container: Object) -> dict[str, int]:
+    resources = container.get("resources", {})
+    return _extended(resources.get("limits", {}) | resources.get("requests", {}))
+
+
+def _extended(resources: Mapping[str, str]) -> dict[str, int]:
+    return {
+        intern(name): int(amount(count))
+        for name, count in resources.items()
+        if "/" in name and ("kubernetes.io/" not in name or name.startswith(CLASS_RESOURCE_PREFIX))
+    }
+
+
+def _attribute(value: Object) -> object:
+    """A version becomes a tuple, so that it is never taken for a string."""
+    if "version" in value:
+        return ("version", value["version"])
+    found = next(iter(value.values()), None)
+    return intern(found) if isinstance(found, str) else found
+
+
+def _counters(counter_set: str, body: Object) -> Iterator[tuple[str, Fraction]]:
+    for name, entry in body.get("counters", {}).items():
+        yield intern(f"{counter_set}/{name}"), amount(entry["value"])
+
+
+def required_nodes(spec: Object) -> Object | None:
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    selector: Object | None = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
+    return selector
+
+
+def _pinned_node(spec: Object) -> str:
+    """A DaemonSet names its pod's node in the affinity."""
+    terms = (required_nodes(spec) or {}).get("nodeSelectorTerms", ())
+    return next((name for term in terms for rule in term.get("matchFields", ()) for name in rule["values"]), "")
