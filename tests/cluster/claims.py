@@ -6,12 +6,16 @@ with serving(cluster, "--driver", "simulated"):
 """
 
 import json
+import re
 import subprocess
 from contextlib import closing, contextmanager
 
 from kubeplug.model.dra_names import device_class_name
 from tests.cluster.harness import NODE, _UnixConnection
 from tests.support.processes import KUBEPLUG
+
+REGISTERED = re.compile(r"registered on \S+-reg\.sock")
+"""Of a DRA driver. The process may also register as a device plugin, for a resource that an earlier test's pod held."""
 
 
 def api_version(cluster):
@@ -40,7 +44,7 @@ def apply_classes(cluster, *config, env=None):
 def start_driver(cluster, *config, env=None):
     """`kubeplug run --api dra`, from when the kubelet has registered it."""
     with cluster.kubeplug("run", "--api", "dra", *config, env=env) as process:
-        cluster.wait(lambda: "registered on" in process.log or not process.running, lambda: process.log)
+        cluster.wait(lambda: REGISTERED.search(process.log) or not process.running, lambda: process.log)
         assert process.running, process.log
         yield process
 

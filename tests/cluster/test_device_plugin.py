@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -34,9 +33,9 @@ def fuse(domain, count=4):
 
 
 def our_files(cluster):
-    return [
-        name for name in os.listdir(cluster.kubelet_root / "device-plugins") if name.startswith(("kp-", ".kubeplug"))
-    ]
+    """Sockets and locks. The account of holdings is meant to stay."""
+    directory = cluster.kubelet_root / "device-plugins"
+    return [*directory.glob("kp-*"), *directory.glob(".kubeplug/*.lock")]
 
 
 def allocatable_now(cluster, resource):
@@ -101,7 +100,7 @@ def test_we_return_whichever_way_a_plugin_that_takes_no_lock_overlaps_us(cluster
         with cluster.kubeplug(*fuse("stranger.test")) as plugin:
             cluster.wait_for_resource("stranger.test/fuse", 4)
             earlier.terminate()
-            plugin.wait_for_log("registered on", 2)
+            plugin.wait_for_log("stranger.test/fuse: registered on", 2)
 
             with cluster.start(*stranger) as later:
                 cluster.wait_for_resource("stranger.test/fuse", 1)

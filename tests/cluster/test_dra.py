@@ -254,7 +254,7 @@ def test_a_pod_survives_a_kubelet_restart_and_a_reboot(cluster, tmp_path):
         gap = seconds_until(cluster, lambda: claims.slices(cluster))
         print("seconds without slices:", gap)
         assert gap < 2
-        plugin.wait_for_log("registered on", 2)
+        plugin.wait_for_log("card.example.com: registered on", 2)
         cluster.wait(lambda: health(cluster, "app") == ["Healthy"])
         assert cluster.container_status("app")["containerID"] == container
 
@@ -315,7 +315,8 @@ def test_a_device_held_through_the_device_plugin_is_withheld(cluster):
     (held,) = (value for name, value in environment(cluster, "old").items() if name.startswith("GPU_DEVICE"))
     with claims.serving(cluster, *config) as plugin:
         assert set(claims.published(cluster)) == {"gpu-0", "gpu-1"} - {held}
-        assert f"withholding {held}: held by pods through the device plugin API" in plugin.log
+        assert f"withholding {held} while pods hold them through the device plugin API" in plugin.log
+        assert "waiting for the end of the pod default/old" in plugin.log
         cluster.delete_pods("old")
         cluster.wait(lambda: len(claims.published(cluster)) == 2)
 
