@@ -16,6 +16,7 @@ from tests.support.waiting import until
 LAB = Path(__file__).parent / "lab"
 IMAGE = "lab.test/busybox:1"
 NODE = "lab"
+TIMEOUT = 90
 
 
 class _UnixConnection(http.client.HTTPConnection):
@@ -102,7 +103,7 @@ class Cluster:
         assert response.status < 300, f"{method} {path}: {text.decode()}"
         return json.loads(text)
 
-    def wait(self, condition, explain=None, timeout=90):
+    def wait(self, condition, explain=None, timeout=TIMEOUT):
         return until(condition, timeout, explain, interval=0.05)
 
     def resource(self, name):
@@ -127,13 +128,13 @@ class Cluster:
     def container_status(self, pod):
         return (self.pod(pod)["status"].get("containerStatuses") or [{}])[0]
 
-    def wait_for_running(self, pod, restarts=0):
+    def wait_for_running(self, pod, restarts=0, timeout=TIMEOUT):
         def running():
             assert self.pod(pod)["status"]["phase"] != "Failed", self.pod(pod)["status"]
             status = self.container_status(pod)
             return "running" in status.get("state", {}) and status["restartCount"] >= restarts and status
 
-        return self.wait(running, lambda: self.kubectl("describe", "pod", pod))
+        return self.wait(running, lambda: self.kubectl("describe", "pod", pod), timeout)
 
     def run_pod(self, name, limits=None, container=None, **spec):
         self.create_pod(name, limits, container, **spec)
@@ -151,13 +152,13 @@ class Cluster:
     def wait_for_health(self, pod, expected):
         self.wait(lambda: self.device_health(pod) == expected, lambda: str(self.device_health(pod)))
 
-    def delete_pods(self, *names):
+    def delete_pods(self, *names, timeout=TIMEOUT):
         """Deletes the named pods, or all, and waits until they are gone."""
         path = "/api/v1/namespaces/default/pods"
         names = names or [pod["metadata"]["name"] for pod in self.api("GET", path)["items"]]
         for name in names:
             self.api("DELETE", f"{path}/{name}")
-        self.wait(lambda: not any(map(self.pod, names)), lambda: self.kubectl("describe", "pods"))
+        self.wait(lambda: not any(map(self.pod, names)), lambda: self.kubectl("describe", "pods"), timeout)
 
     def restart_kubelet(self):
         self.lab("restart-kubelet")
