@@ -82,6 +82,8 @@ def _take_turns(turn, old, run, turns):
 
 
 def _row(measure, today, before):
+    if not before:  # The revision does not do what is measured.
+        return [measure, number(median(today)), "-", "-", "-", ""]
     now, then = median(today), median(before)
     interval = "{:.2f} to {:.2f}".format(*noise(today, before))
     return [measure, number(now), number(then), f"{ratio(now, then):.2f}", interval, verdict(today, before)]

@@ -33,9 +33,9 @@ AUTHORITY = "localhost"  # As the real kubelet sends it.
 
 
 @asynccontextmanager
-async def machine():
+async def machine(kubelet_class=Kubelet):
     with tempfile.TemporaryDirectory(prefix="kp") as directory:
-        async with Kubelet(Path(directory), AUTHORITY) as kubelet:
+        async with kubelet_class(Path(directory), AUTHORITY) as kubelet:
             (kubelet.root / "dev").mkdir()
             (kubelet.root / "dev/tty0").touch()
             yield await kubelet.start()
