@@ -3,10 +3,10 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: kubeplug
+  name: "kubeplug"
   namespace: "kube-system"
   labels:
-    app.kubernetes.io/name: kubeplug
+    app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
     app.kubernetes.io/version: "0.1.0"
 automountServiceAccountToken: false
@@ -15,10 +15,10 @@ automountServiceAccountToken: false
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kubeplug
+  name: "kubeplug"
   namespace: "kube-system"
   labels:
-    app.kubernetes.io/name: kubeplug
+    app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
     app.kubernetes.io/version: "0.1.0"
 data:
@@ -39,16 +39,16 @@ data:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: kubeplug
+  name: "kubeplug"
   namespace: "kube-system"
   labels:
-    app.kubernetes.io/name: kubeplug
+    app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
     app.kubernetes.io/version: "0.1.0"
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: kubeplug
+      app.kubernetes.io/name: "kubeplug"
       app.kubernetes.io/instance: "kubeplug"
   updateStrategy:
     rollingUpdate:
@@ -76,6 +76,7 @@ spec:
           args: [run]
           env:
             - {name: KUBEPLUG_CONFIG, value: /etc/kubeplug/config.yaml}
+            - {name: KUBEPLUG_KEEP_LAST_GOOD_CONFIG, value: "true"}
             - {name: KUBEPLUG_LISTEN, value: ":8080"}
             - {name: KUBEPLUG_LOG_FORMAT, value: text}
             - {name: KUBEPLUG_HOST_ROOT, value: /host}
@@ -133,7 +134,7 @@ spec:
             - {name: mask, mountPath: /host/sys/fs, readOnly: true}
       volumes:
         - name: config
-          configMap: {name: kubeplug}
+          configMap: {name: "kubeplug"}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: pod-resources

@@ -22,13 +22,25 @@ class Release:
     def __init__(self, cluster):
         self.cluster = cluster
 
-    def helm(self, *arguments, stdin=None):
+    def try_helm(self, *arguments, stdin=None):
         home = [f"HELM_{kind}_HOME={self.cluster.directory}/helm" for kind in ("CACHE", "CONFIG", "DATA")]
-        return self.cluster.lab("exec", "env", *home, "helm", "-n", NAMESPACE, *arguments, stdin=stdin).stdout
+        return self.cluster.lab("exec", "env", *home, "helm", "-n", NAMESPACE, *arguments, stdin=stdin, check=False)
 
-    def apply(self, command, values):
-        self.helm(command, "kubeplug", CHART, "--values=-", stdin=json.dumps(values))
+    def helm(self, *arguments, stdin=None):
+        result = self.try_helm(*arguments, stdin=stdin)
+        assert result.returncode == 0, f"{arguments}: {result.stdout}{result.stderr}"
+        return result.stdout
+
+    def apply(self, command, values, *arguments, chart=CHART):
+        self.helm(command, "kubeplug", chart, "--values=-", *arguments, stdin=json.dumps(values))
         return self.settled()
+
+    def daemon_sets(self):
+        found = self.cluster.api("GET", f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets")["items"]
+        return {item["metadata"]["name"]: item for item in found}
+
+    def kubeplug(self, daemon_set, *arguments):
+        return self.cluster.kubectl("-n", NAMESPACE, "exec", f"ds/{daemon_set}", "--", "kubeplug", *arguments)
 
     def pods(self):
         return self.cluster.api("GET", f"/api/v1/namespaces/{NAMESPACE}/pods")["items"]
@@ -80,10 +92,10 @@ class Release:
 
 
 @contextmanager
-def installed(cluster, values):
+def installed(cluster, values, chart=CHART):
     release = Release(cluster)
     with release.lifetime(lambda: release.helm("uninstall", "kubeplug", "--ignore-not-found")):
-        release.apply("install", values)
+        release.apply("install", values, chart=chart)
         yield release
 
 

@@ -10,11 +10,19 @@ import pytest
 from tests.cluster import claims
 from tests.cluster.harness import NODE
 from tests.cluster.release import CHART, IMAGE, NAMESPACE, Release, applied, installed, load_image
+from tests.deploy.chart import parent_chart
 from tests.deploy.image import DEPLOY
 from tests.drivers.nvidia import standin
+from tests.support.revisions import install
+from tests.upgrade.test_upgrade import RELEASE
 
 FUSE, GPU = "helm.test/fuse", "helm.test/gpu"
 OPENS_FUSE = "exec 3<>/dev/fuse"
+_NOWHERE = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "helm.test/nowhere", "operator": "Exists"}]}]}
+NO_PODS = {
+    "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": _NOWHERE}},
+    "validation": {"enabled": False},
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,6 +30,12 @@ def image_files(shared_cluster, tmp_path_factory):
     directory = tmp_path_factory.mktemp("image")
     load_image(shared_cluster, directory)
     return directory / "root"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The tree of 0.1.0."""
+    return install(RELEASE, tmp_path_factory.mktemp("released")).tree
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +61,7 @@ def values(api, gpus, **others):
         "devices": [{"name": "fuse", "groups": [{"count": 4, "paths": ["/dev/fuse"]}]}],
         "drivers": [{"use": "simulated", "options": {"count": gpus, "resource": GPU}}],
     }
-    return {"config": config, **others}
+    return {"config": config, "validation": {"enabled": False}, **others}  # The hook takes seconds.
 
 
 def run_workload(cluster, api, name):
@@ -120,7 +134,7 @@ def test_upgrades_carry_former_dra_drivers_over_until_they_are_dropped(cluster, 
 
     def upgrade(config, **dra):
         """Returns the drivers' directories, and whether the pods have a token, a role and privilege. None runs."""
-        text = json.dumps({"config": config, "dra": dra, "nodeSelector": {"helm.test/nowhere": "true"}})
+        text = json.dumps({"config": config, "dra": dra, **NO_PODS})
         release.helm("upgrade", "--install", "kubeplug", CHART, "--values=-", stdin=text)
         pod = cluster.api("GET", f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/kubeplug")["spec"]["template"][
             "spec"
@@ -139,6 +153,127 @@ def test_upgrades_carry_former_dra_drivers_over_until_they_are_dropped(cluster, 
             cluster.kubectl("-n", NAMESPACE, "annotate", "daemonset/kubeplug", "kubeplug/dra-drivers-")
         assert upgrade({}) == upgrade({"domain": "new.test"}) == needs
         assert upgrade({}, formerDrivers=[]) == upgrade({}) == (set(), False, False, False)
+
+
+def test_from_0_1_0_past_a_bad_config_to_the_device_plugin_with_claims_held(cluster, released):
+    old_code = {
+        "volumes": [{"name": "code", "hostPath": {"path": str(released / "src")}}],
+        "volumeMounts": [{"name": "code", "mountPath": "/code"}],
+        "env": [{"name": "PYTHONPATH", "value": "/code"}],
+    }
+    config = values("dra", gpus=2)["config"]
+    with installed(cluster, {"config": config, **old_code}, released / "deploy/helm/kubeplug") as release:
+        assert "status" not in release.kubeplug("kubeplug", "--help").split(), "the pod must run the old code"
+        container, gpu = run_workload(cluster, "dra", "old")
+        uid = release.daemon_sets()["kubeplug"]["metadata"]["uid"]
+
+        # That flag also leaves out the defaults of every value that is new.
+        release.apply("upgrade", {key: [] for key in old_code}, "--reuse-values")
+        assert release.daemon_sets()["kubeplug"]["metadata"]["uid"] == uid
+        assert cluster.wait_for_running("old")["containerID"] == container
+        assert "default/old" in release.kubeplug("kubeplug", "status")
+        assert run_workload(cluster, "dra", "new")[1] != gpu
+
+        check_that_a_bad_config_changes_nothing(cluster, release)
+
+        release.helm("upgrade", "kubeplug", CHART, "--reuse-values", "--set=config.api=device-plugin")
+        (pod,) = release.pods()
+        release.on_pod("annotate", "helm.test/refresh=now")
+        cluster.wait_for_resource(GPU, 2, allocatable=0)
+        cluster.delete_pods("old")
+        cluster.wait_for_resource(GPU, 2, allocatable=1)
+        assert run_workload(cluster, "device-plugin", "last")[1] == gpu
+        assert release.settled()["metadata"]["uid"] == pod["metadata"]["uid"]
+
+
+def check_that_a_bad_config_changes_nothing(cluster, release):
+    def objects():
+        kinds = "daemonset/kubeplug", "configmap/kubeplug"
+        return cluster.kubectl("-n", NAMESPACE, "get", *kinds, "-ojsonpath={.items[*].metadata.generation}{..data}")
+
+    before = objects()
+    bad = "--set-json", 'config.drivers=[{"use": "simulated", "options": {"count": "many"}}]', "--set=logLevel=debug"
+    result = release.try_helm("upgrade", "kubeplug", CHART, "--reuse-values", *bad)
+    assert result.returncode != 0
+    assert "options.count" in result.stdout + result.stderr
+    assert "options.count" in cluster.kubectl("-n", NAMESPACE, "logs", "kubeplug-validate")
+    assert objects() == before
+
+
+def test_from_one_daemon_set_to_two_profiles_on_one_node_with_status_and_a_cordon(cluster):
+    resource = "helm.test/card"
+
+    def config(count):
+        return {"config": {"drivers": [{"use": "simulated", "options": {"count": count, "resource": resource}}]}}
+
+    def status(profile):
+        return json.loads(release.kubeplug(f"kubeplug-{profile}", "status", "-o", "json"))
+
+    def ready_profiles():
+        ready = [pod for pod in release.pods() if pod["status"].get("containerStatuses", [{}])[0].get("ready")]
+        return [pod["metadata"]["labels"].get("kubeplug/profile") for pod in ready]
+
+    with installed(cluster, config(1) | {"validation": {"enabled": False}}) as release:
+        container = cluster.run_pod("holder", {resource: 1})["containerID"]
+        settings = {"profiles": {"a": config(2), "b": config(3)}, "events": {"enabled": True}}
+        release.helm("upgrade", "kubeplug", CHART, "--values=-", stdin=json.dumps(settings))
+        cluster.wait(lambda: ready_profiles() == ["a", "b"], release.explain)
+        cluster.wait_for_resource(resource, 2)
+        report = status("b")
+        assert "only a is served" in str(report["notes"])
+        assert [device["state"] for device in report["devices"]] == ["held", "free"]
+
+        release.kubeplug("kubeplug-a", "cordon", "gpu-1", "--reason=flaky")
+        cluster.wait_for_resource(resource, 2, allocatable=1)
+        cluster.wait(lambda: "DeviceCordoned" in json.dumps(cluster.api("GET", "/api/v1/events")), release.explain)
+        release.kubeplug("kubeplug-a", "uncordon", "gpu-1")
+        cluster.wait_for_resource(resource, 2)
+        assert cluster.wait_for_running("holder")["containerID"] == container
+
+
+def test_a_profile_gets_the_former_drivers_of_the_nodes_that_it_takes_over(cluster):
+    release = Release(cluster)
+
+    def upgrade(**settings):
+        release.helm("upgrade", "--install", "kubeplug", CHART, "--values=-", stdin=json.dumps(settings | NO_PODS))
+        annotations = {name: item["metadata"]["annotations"] for name, item in release.daemon_sets().items()}
+        return {name: found.get("kubeplug/dra-drivers") for name, found in annotations.items()}
+
+    away = {"nodeSelector": {"helm.test/nowhere": "true"}}
+    with release.lifetime(lambda: release.helm("uninstall", "kubeplug", "--ignore-not-found")):
+        upgrade(config={"api": "dra"})
+        assert upgrade(profiles={"a": {}, "b": away}) == {"kubeplug-a": "host.devic.es", "kubeplug-b": None}
+        assert upgrade(profiles={"a": away, "b": {}}) == {"kubeplug-a": "host.devic.es", "kubeplug-b": "host.devic.es"}
+        assert upgrade(nameOverride="other") == {"kubeplug-other": "host.devic.es"}
+
+
+def test_a_second_release_uses_the_first_ones_device_class(cluster):
+    release = Release(cluster)
+
+    def upgrade(name, **config):
+        text = json.dumps({"config": {"api": "dra", **config}, **NO_PODS})
+        return release.try_helm("upgrade", "--install", name, CHART, "--values=-", stdin=text).stderr
+
+    def owner():
+        found = cluster.api("GET", claims.dra_path(cluster, "deviceclasses/fuse.devic.es"))
+        return found["metadata"]["annotations"]["meta.helm.sh/release-name"]
+
+    with release.lifetime(lambda: release.helm("uninstall", "first", "second", "--ignore-not-found")):
+        assert (upgrade("first"), upgrade("second"), upgrade("first"), owner()) == ("", "", "", "first")
+        other_driver = [{"use": "simulated", "options": {"resource": "devic.es/fuse"}}]
+        assert "belongs to the release first in kube-system" in upgrade("second", drivers=other_driver)
+        release.helm("uninstall", "first")
+        assert (upgrade("second"), owner()) == ("", "second")
+
+
+def test_an_alias_that_0_1_0_installed_keeps_its_names_beside_a_new_one(cluster, released, tmp_path):
+    release = Release(cluster)
+    old = parent_chart(tmp_path / "old", "usb", chart=released / "deploy/helm/kubeplug")
+    new = parent_chart(tmp_path / "new", "usb", "gpu")
+    with release.lifetime(lambda: release.helm("uninstall", "edge", "--ignore-not-found")):
+        release.helm("install", "edge", old, "--values=-", stdin=json.dumps({"usb": {"affinity": NO_PODS["affinity"]}}))
+        release.helm("upgrade", "edge", new, "--values=-", stdin=json.dumps({"usb": NO_PODS, "gpu": NO_PODS}))
+        assert set(release.daemon_sets()) == {"edge-kubeplug", "edge-gpu"}
 
 
 def check_that_the_node_keeps_to_its_own_slices(cluster, pod):

@@ -66,7 +66,8 @@ def test_the_service_outlives_the_kubelet_and_pods_outlive_a_reboot(cluster, nod
     cluster.delete_pods()
 
 
-def test_a_bad_config_is_not_retried_and_lets_the_kubelet_start(node):
+def test_a_bad_config_is_not_retried_and_lets_the_kubelet_start(cluster, node):
+    cluster.lab("exec", "rm", "-rf", "/var/lib/kubelet/device-plugins/.kubeplug/config")  # No last good one.
     node.write("etc/kubeplug/config.yaml", "version: v9\n")
     node.power_on()
     node.wait_for("kubelet", "SubState", "running")

@@ -3,6 +3,7 @@
 import json
 import re
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,7 +11,8 @@ import yaml
 from kubeplug.cli.run import run as run_command
 from kubeplug.config.drivers import load_drivers
 from kubeplug.config.settings import Flags, load_settings
-from tests.deploy.chart import CHART, ENVIRONMENT, HELM, Rendered, refusal
+from kubeplug.plugin.paths import KubeletPaths
+from tests.deploy.chart import CHART, ENVIRONMENT, HELM, Rendered, parent_chart, refusal
 from tests.deploy.image import DEPLOY, REPOSITORY, run
 from tests.support.processes import KUBEPLUG
 
@@ -104,7 +106,9 @@ def test_a_moved_kubelet_root_keeps_its_path_in_the_pod_and_leaves_the_plugin_di
 
 
 def test_run_reads_every_variable_that_the_chart_sets():
-    chart = Rendered("{logLevel: debug, config: {drivers: [nvidia, {use: simulated, api: dra}]}}")
+    profile = "{logLevel: debug, events: {enabled: true}, config: {drivers: [nvidia, {use: simulated, api: dra}]}}"
+    chart = Rendered(f"profiles: {{a: {profile}}}", name="kubeplug-a")
+    assert chart.env["KUBEPLUG_KEEP_LAST_GOOD_CONFIG"] == "true"
     assert set(chart.env) <= {name for option in run_command.params for name in option.envvar or ()}
 
 
@@ -220,6 +224,15 @@ def test_a_path_that_the_pod_could_not_see_is_refused_until_it_is_mounted():
         ("kubeletRoot: data", "kubeletRoot"),
         ("dra: {formerDrivers: [../pods]}", "formerDrivers"),
         ("files: {config.yaml: x}", "config.yaml"),
+        ("nameOverride: A_b", "nameOverride"),
+        ("profiles: {GPU_nodes: {}}", '"GPU_nodes" cannot name a DaemonSet; use at most 63 lower-case'),
+        ("profiles: {a.b: {}}", '"a.b" cannot name'),
+        (f"profiles: {{{'a' * 64}: {{}}}}", "cannot name"),
+        ("profiles: {a: {nodeselector: {}}}", "nodeselector"),
+        ("profiles: {a: {dra: {readPods: false}}}", "readPods"),
+        ("profiles: {a: {kubeletRoot: data}}", "kubeletRoot"),
+        ("profiles: {a: {}, b: {config: {api: cdi}}}", "profiles.b.config: api is"),
+        ("profiles: {a: {config: {devices: [{name: 1}]}}}", "profiles.a.config.devices[0].name"),
     ],
 )
 def test_bad_values_are_named(values, message):
@@ -248,9 +261,86 @@ def test_the_monitor_finds_the_pods_and_the_rules_are_the_files():
     assert chart.one("PrometheusRule")["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
 
 
+def test_events_give_a_device_plugin_a_token_and_one_right():
+    chart = Rendered("events: {enabled: true}")
+    assert chart.kinds - Rendered().kinds == {"Role", "RoleBinding"}
+    assert chart.one("Role")["rules"] == [{"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}]
+    assert chart.pod["automountServiceAccountToken"] is True
+    assert (chart.env["KUBEPLUG_EVENTS"], "KUBEPLUG_NODE_NAME" in chart.env) == ("true", True)
+
+
+def test_the_dashboard_is_the_file_under_the_sidecars_label():
+    item = Rendered("grafanaDashboard: {enabled: true}").named["ConfigMap", "kubeplug.dashboard"]
+    assert item["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert item["data"] == {"kubeplug.json": (CHART / "files/dashboard.json").read_text()}
+
+
+@pytest.mark.parametrize(
+    ("values", "name", "label"),
+    [("nameOverride: usb", "kubeplug-usb", "usb"), ("fullnameOverride: usb", "usb", "kubeplug")],
+)
+def test_name_overrides(values, name, label):
+    chart = Rendered(f"{values}\npodMonitor: {{enabled: true}}", "--set=config.api=dra", name=name)
+    assert chart.template["metadata"]["labels"]["app.kubernetes.io/name"] == label
+    assert chart.pod["serviceAccountName"] == chart.one("ClusterRoleBinding")["subjects"][0]["name"] == name
+    (endpoint,) = chart.one("PodMonitor")["spec"]["podMetricsEndpoints"]
+    assert {"action": "replace", "replacement": "kubeplug", "targetLabel": "job"} in endpoint["relabelings"]
+
+
+def test_two_aliases_share_no_name_no_selector_and_no_device_class(tmp_path):
+    parent, dra = parent_chart(tmp_path, "plug", "myGPU_s"), {"config": {"api": "dra"}}
+    chart = Rendered({"plug": dra, "myGPU_s": dra}, name="kubeplug-plug", chart=parent)
+    assert chart.names("DaemonSet") == ["kubeplug-mygpu-s", "kubeplug-plug"]
+    assert len({str(item["spec"]["selector"]) for item in chart.all("DaemonSet")}) == 2
+    assert chart.names("DeviceClass") == ["fuse.devic.es", "tun.devic.es"]
+    other = {"config": {"api": "dra", "drivers": [{"use": "simulated", "options": {"resource": "devic.es/tun"}}]}}
+    assert "to dra.extraResources there" in refusal({"plug": dra, "myGPU_s": other}, chart=parent)
+
+
+@pytest.mark.parametrize(
+    ("values", "kubernetes", "namespace", "made"),
+    [
+        ("", "v1.34.1-gke.1000", "devices", True),
+        ("", "v1.34.1-gke.1000", "kube-system", False),
+        ("", "v1.34.1", "devices", False),
+        ("priorityQuota: true", "v1.34.1", "devices", True),
+        ("priorityQuota: false", "v1.34.1-gke.1000", "devices", False),
+        ("priorityClassName: own", "v1.34.1-gke.1000", "devices", False),
+    ],
+)
+def test_a_quota_admits_the_priority_class_where_gke_needs_one(values, kubernetes, namespace, made):
+    quotas = Rendered(values, f"--kube-version={kubernetes}", f"--namespace={namespace}").all("ResourceQuota")
+    classes = [quota["spec"]["scopeSelector"]["matchExpressions"][0]["values"] for quota in quotas]
+    assert classes == [["system-node-critical"]] * made
+
+
+@pytest.mark.parametrize(
+    ("distribution", "root"),
+    [
+        ("k3s", KUBELET),
+        ("k0s", "/var/lib/k0s/kubelet"),
+        ("microk8s", "/var/snap/microk8s/common/var/lib/kubelet"),
+        ("talos", KUBELET),
+    ],
+)
+def test_a_distributions_values_mount_each_directory_where_kubeplug_looks_for_it(distribution, root):
+    chart = Rendered("config: {api: dra}", f"--values={DEPLOY}/helm/values/{distribution}.yaml")
+    given = (Path(chart.env[f"KUBEPLUG_{name}"]) for name in ("PLUGIN_DIRECTORY", "KUBELET_ROOT", "CDI_DIR"))
+    paths = KubeletPaths.inferred(*given)
+    on_node = {
+        paths.plugin_directory: f"{KUBELET}/device-plugins",
+        paths.registry: f"{root}/plugins_registry",
+        paths.plugin_data("host.devic.es"): f"{root}/plugins/host.devic.es",
+        paths.cdi_directory: "/var/run/cdi",
+    }
+    assert chart.host_mounts(writable=True) == {str(ours): theirs for ours, theirs in on_node.items()}
+    assert chart.host_mounts(writable=False)[str(paths.pod_resources_socket.parent)] == f"{root}/pod-resources"
+
+
 def test_the_manuals_values_render_and_their_devices_load(saved):
     examples = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/deploying.md").read_text(), re.DOTALL)
-    zigbee, fpga = map(Rendered, examples)
+    zigbee, fpga = map(Rendered, examples[:2])
+    assert Rendered(examples[2], name="kubeplug-gpu").names("DaemonSet") == ["kubeplug-edge", "kubeplug-gpu"]
     ((driver, _),) = load_drivers(load_settings(Flags(config=saved(zigbee.config)))).drivers
     assert list(driver.resources) == ["example.com/zigbee"]
     assert fpga.one("DeviceClass")["metadata"]["name"] == "fpga.example.com"

@@ -9,7 +9,20 @@ config:
 #        - each: true
 #          usb: [{vendor: "10c4", product: "ea60", node: tty, mountPath: /dev/zigbee}]
 
-# Running pods reload a changed config. With true they are replaced too, so a bad config fails `helm upgrade --wait`.
+# A DaemonSet for each kind of node, in place of the one. Each is laid over the top-level values, as a further values
+# file is. Of the profiles that match a node, only the first by name serves there.
+profiles: {}
+#  gpu:
+#    nodeSelector: {example.com/kind: gpu}
+#    config: {drivers: [nvidia]}
+
+# Before an install or upgrade, a pod runs `kubeplug validate` on each config, and a bad one fails it.
+validation:
+  enabled: true
+  nodeSelector: {} # It prefers the nodes of `nodeSelector`, and runs on any.
+  tolerations: [] # Besides the control plane's, and those of `tolerations` that have a key.
+
+# Running pods reload a changed config. With true they are replaced too.
 restartOnConfigChange: false
 
 # Files to put beside the config, by name, such as the fpga.py of `use: fpga.py:Fpga`. A change replaces the pods.
@@ -48,6 +61,10 @@ dra:
   # Without it, a container that uses several requests may see the variables of only one.
   readPods: true
 
+# Gives a device plugin a token with one right: to report faults and refused configs as Events. DRA always does.
+events:
+  enabled: false
+
 logLevel: "" # debug, info, warning or error. Unset, the config's log-level or info.
 logFormat: text
 port: 8080 # For probes and metrics.
@@ -61,6 +78,15 @@ prometheusRule:
   enabled: false
   labels: {}
 
+# A ConfigMap for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {} # Unset, grafana_dashboard: "1".
+  annotations: {}
+
+nameOverride: "" # In place of kubeplug, or of the chart's alias, in names and labels.
+fullnameOverride: "" # The objects' whole name.
+
 # No CPU limit: throttling would slow the recovery from a restart of the kubelet.
 resources:
   requests: {cpu: 10m, memory: 64Mi}
@@ -72,6 +98,8 @@ updateStrategy:
   rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
 
 priorityClassName: system-node-critical
+# A ResourceQuota that admits that class. Unset, it is made on GKE outside kube-system, which needs it.
+priorityQuota:
 runtimeClassName: ""
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: [{operator: Exists}]

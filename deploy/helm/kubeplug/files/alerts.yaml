@@ -80,4 +80,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: kubeplug on {{ $labels.node }} has refused its changed config.
-          description: It serves the old one, and would fail to start again. Its log names the fault.
+          description: It serves the last good one. Its log names the fault.

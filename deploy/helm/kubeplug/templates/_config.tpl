@@ -4,7 +4,7 @@
   {{- .Values.config -}}
 {{- else -}}
   {{- $config := deepCopy (.Values.config | default dict) -}}
-  {{- include "kubeplug.requireQuotedIds" (list "config" "" $config) -}}
+  {{- include "kubeplug.requireQuotedIds" (list .ConfigKey "" $config) -}}
   {{- $read := include "kubeplug.mappings" (list $config) | fromJsonArray | first -}}
   {{- if not (or (pick $read "device" "devices" "drivers") (include "kubeplug.isNvidiaFormat" $read)) -}}
     {{- $config = merge $config (.Files.Get "files/default-devices.yaml" | fromYaml) -}}
@@ -22,6 +22,10 @@
   {{- end -}}
   {{- toYaml $config }}{{ "\n" -}}
 {{- end -}}
+{{- end -}}
+
+{{- define "kubeplug.configData" -}}
+{{- dict "data" (merge (dict "config.yaml" (include "kubeplug.configText" .)) (.Values.files | default dict)) | toYaml -}}
 {{- end -}}
 
 {{/* Takes a path, a key and a value. By now Helm has turned 0403 into 259, and what was typed is lost. */}}

@@ -3,31 +3,35 @@ Reads from the config only what decides the release's objects, and gives it as J
 and no other value says these things. The chart's tests compare the two. Every other key is kubeplug's to judge.
   devicePlugin, dra        the APIs that the config uses
   host, nvidia, simulated  the built-in drivers in use, former ones too
-  custom, customDra        a driver is not built in, so the chart knows neither its name nor its resources
+  custom                   a driver is not built in, so the chart knows neither its name nor its resources
+  customWithoutClass       such a driver uses DRA, and no value names its resources
   formerDrivers            the DRA drivers that the config no longer has, which answer until their last claim ends
   draDrivers               those and the config's, by name, with "*" for any that is not built in
   classes                  the drivers of each resource that is served through DRA
+  events                   the pods write Events
+  priorityClasses          those of Kubernetes' own that the pods have
 */}}
 {{- define "kubeplug.needs" -}}
-{{- $needs := dict "draDrivers" list "classes" dict -}}
+{{- $needs := dict "draDrivers" list "classes" dict "events" (.Values.events).enabled -}}
+{{- $_ := set $needs "priorityClasses" (regexFindAll "^system-.*" (.Values.priorityClassName | default "") 1 | default list) -}}
 {{- $served := .Values.dra.extraResources | default list -}}
 {{- range include "kubeplug.drivers" . | fromJsonArray -}}
   {{- $api := toString .api | lower -}}
-  {{- if not (has $api (list "device-plugin" "dra")) }}{{ fail (printf "config: api is %q; use device-plugin or dra" $api) }}{{ end -}}
+  {{- if not (has $api (list "device-plugin" "dra")) }}{{ fail (printf "%s: api is %q; use device-plugin or dra" $.ConfigKey $api) }}{{ end -}}
   {{- $builtIn := has .use (list "host" "nvidia" "simulated") -}}
   {{- $_ := set $needs ($builtIn | ternary .use "custom") true -}}
   {{- $_ := set $needs (eq $api "dra" | ternary "dra" "devicePlugin") true -}}
-  {{- if eq .use "host" }}{{ include "kubeplug.requireVisiblePaths" (list .options $.Values.hostPaths) }}{{ end -}}
+  {{- if eq .use "host" }}{{ include "kubeplug.requireVisiblePaths" (list .options $.Values.hostPaths $.ConfigKey) }}{{ end -}}
   {{- if and (eq $api "dra") $builtIn -}}
-    {{- $offer := include (print "kubeplug.offer." .use) .options | fromJson -}}
+    {{- $offer := include (print "kubeplug.offer." .use) (set .options "ConfigKey" $.ConfigKey) | fromJson -}}
     {{- $_ := set $needs "draDrivers" (append $needs.draDrivers $offer.driver | uniq) -}}
     {{- range $offer.resources }}{{ $served = append $served (dict "driver" $offer.driver "resource" .) }}{{ end -}}
   {{- else if eq $api "dra" -}}
-    {{- $_ := set $needs "customDra" true -}}
+    {{- $_ := set $needs "customWithoutClass" (not $.Values.dra.extraResources) -}}
     {{- $_ := set $needs "draDrivers" (append $needs.draDrivers "*" | uniq) -}}
   {{- end -}}
 {{- else -}}
-  {{- fail "config: nothing to serve; add an entry to `devices` or to `drivers`" -}}
+  {{- fail (print .ConfigKey ": nothing to serve; add an entry to `devices` or to `drivers`") -}}
 {{- end -}}
 {{- $former := list -}}
 {{- range include "kubeplug.earlierDrivers" . | fromJsonArray | uniq -}}
@@ -50,20 +54,20 @@ and no other value says these things. The chart's tests compare the two. Every o
 {{/* The config's drivers, as a JSON list of {use, api, options}. */}}
 {{- define "kubeplug.drivers" -}}
 {{- $parsed := include "kubeplug.configText" . | fromYaml -}}
-{{- if $parsed.Error }}{{ fail (print "config: not a YAML mapping: " $parsed.Error) }}{{ end -}}
+{{- if $parsed.Error }}{{ fail (print .ConfigKey ": not a YAML mapping: " $parsed.Error) }}{{ end -}}
 {{- $config := include "kubeplug.mappings" (list $parsed) | fromJsonArray | first | default dict -}}
 {{- $api := $config.api | default "device-plugin" -}}
 {{- $devices := $config.devices | default $config.device -}}
 {{- $hostApi := "" }}{{ $drivers := list -}}
 {{- if include "kubeplug.isNvidiaFormat" $config -}}
   {{- if $config.api -}}
-    {{- fail "config: this is NVIDIA's format, which has no `api`; put its settings under drivers: [{use: nvidia, options: ...}]" -}}
+    {{- fail (print .ConfigKey ": this is NVIDIA's format, which has no `api`; put its settings under drivers: [{use: nvidia, options: ...}]") -}}
   {{- end -}}
   {{- $drivers = list (dict "use" "nvidia" "api" $api "options" $config) -}}
 {{- end -}}
 {{- range include "kubeplug.mappings" (list $config.drivers "use") | fromJsonArray -}}
   {{- $options := include "kubeplug.mappings" (list .options) | fromJsonArray | first | default dict -}}
-  {{- $use := required "config.drivers: an entry has no `use`; name its driver, as in {use: nvidia}" .use | toString -}}
+  {{- $use := required (print $.ConfigKey ".drivers: an entry has no `use`; name its driver, as in {use: nvidia}") .use | toString -}}
   {{- if and $devices (eq $use "host") (not $options) -}}
     {{- $hostApi = $hostApi | default .api | default $api -}}
   {{- else -}}
@@ -109,12 +113,12 @@ kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '
 {{- toJson $items -}}
 {{- end -}}
 
-{{/* Each takes a built-in driver's options, and gives its name and its resources. */}}
+{{/* Each takes a built-in driver's options, with ConfigKey, and gives its name and its resources. */}}
 {{- define "kubeplug.offer.host" -}}
 {{- $resources := list -}}
 {{- range include "kubeplug.mappings" (list .devices) | fromJsonArray -}}
   {{- if not (kindIs "string" .name) -}}
-    {{- fail (printf "config: a device's name is %s; give each device a name, and put it in quotes" (toJson .name)) -}}
+    {{- fail (printf "%s: a device's name is %s; give each device a name, and put it in quotes" $.ConfigKey (toJson .name)) -}}
   {{- end -}}
   {{- $resources = append $resources (print $.domain "/" .name) -}}
 {{- end -}}
@@ -139,7 +143,7 @@ kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '
 {{- toJson (dict "driver" "gpu.nvidia.com" "resources" $resources) -}}
 {{- end -}}
 
-{{/* Takes the host driver's options and hostPaths. A path that the pod cannot see would silently give no device. */}}
+{{/* Takes the host driver's options, hostPaths and ConfigKey. A path that the pod cannot see would give no device. */}}
 {{- define "kubeplug.requireVisiblePaths" -}}
 {{- $visible := concat (list "/dev" "/sys") (index . 1 | default list) -}}
 {{- range include "kubeplug.mappings" (list (first .).devices) | fromJsonArray -}}
@@ -150,7 +154,7 @@ kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '
         {{- $seen = or $seen (hasPrefix (print (clean . | trimSuffix "/") "/") (print $path "/")) -}}
       {{- end -}}
       {{- if not $seen -}}
-        {{- fail (printf "config: the pods see only the node's /dev and /sys, and not %q; add a directory that holds it to hostPaths" $path) -}}
+        {{- fail (printf "%s: the pods see only the node's /dev and /sys, and not %q; add a directory that holds it to hostPaths" (last $) $path) -}}
       {{- end -}}
     {{- end -}}
   {{- end -}}

@@ -3,7 +3,7 @@ The node's directories that the pod mounts, as a YAML list of volume mounts, eac
 Always directories, never sockets: the kubelet makes its sockets anew at each start.
 */}}
 {{- define "kubeplug.hostMounts" -}}
-{{- $needs := include "kubeplug.needs" . | fromJson -}}
+{{- $needs := .Needs -}}
 {{- $root := clean .Values.kubeletRoot -}}
 - name: pod-resources
   hostPath: {{ print $root "/pod-resources" | quote }}
@@ -54,7 +54,7 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
 
 {{/* Root, because the kubelet's directories are root's. Unless it is privileged, it can open no device. */}}
 {{- define "kubeplug.securityContext" -}}
-{{- $needs := include "kubeplug.needs" . | fromJson -}}
+{{- $needs := .Needs -}}
 {{- $own := dict "runAsUser" 0 "readOnlyRootFilesystem" true "privileged" true -}}
 {{- if not (kindIs "bool" .Values.privileged | ternary .Values.privileged (or $needs.nvidia (.Values.securityContext).privileged)) -}}
   {{- $_ := set $own "privileged" false -}}
@@ -63,4 +63,43 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
   {{- $_ := set $own "seccompProfile" (dict "type" "RuntimeDefault") -}}
 {{- end -}}
 {{- toYaml (mergeOverwrite $own (.Values.securityContext | default dict)) -}}
+{{- end -}}
+
+{{- define "kubeplug.image" -}}
+{{- with .Values.image -}}
+image: {{ print .repository (empty .digest | ternary (print ":" (.tag | default $.Chart.AppVersion)) (print "@" .digest)) | quote }}
+imagePullPolicy: {{ .pullPolicy | default "IfNotPresent" }}
+{{- end -}}
+{{- end -}}
+
+{{/* Variables rather than flags, so that `kubectl exec ... kubeplug status` sees the same. */}}
+{{- define "kubeplug.env" -}}
+{{- $needs := .Needs -}}
+- {name: KUBEPLUG_CONFIG, value: /etc/kubeplug/config.yaml}
+- {name: KUBEPLUG_KEEP_LAST_GOOD_CONFIG, value: "true"}
+- {name: KUBEPLUG_LISTEN, value: ":{{ int .Values.port }}"}
+- {name: KUBEPLUG_LOG_FORMAT, value: {{ .Values.logFormat }}}
+{{- with .Values.logLevel }}
+- {name: KUBEPLUG_LOG_LEVEL, value: {{ . }}}
+{{- end }}
+{{- if or $needs.host $needs.nvidia $needs.custom }}
+- {name: KUBEPLUG_HOST_ROOT, value: /host}
+{{- end }}
+- {name: KUBEPLUG_KUBELET_ROOT, value: {{ clean .Values.kubeletRoot | quote }}}
+- {name: KUBEPLUG_PLUGIN_DIRECTORY, value: {{ clean .Values.pluginDirectory | quote }}}
+{{- if $needs.draDrivers }}
+- {name: KUBEPLUG_CDI_DIR, value: {{ clean .Values.cdiDirectory | quote }}}
+{{- end }}
+{{- if or $needs.draDrivers $needs.events }}
+- {name: KUBEPLUG_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+{{- end }}
+{{- if $needs.events }}
+- {name: KUBEPLUG_EVENTS, value: "true"}
+{{- end }}
+{{- with .Profile }}
+- {name: KUBEPLUG_PROFILE, value: "{{ $.Release.Namespace }}.{{ include "kubeplug.name" $ }}/{{ . }}"}
+{{- end }}
+{{- with .Values.env }}
+{{ toYaml . }}
+{{- end }}
 {{- end -}}

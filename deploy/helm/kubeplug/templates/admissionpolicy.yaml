@@ -1,4 +1,4 @@
-{{- if and (include "kubeplug.needs" . | fromJson).draDrivers .Values.dra.admissionPolicy -}}
+{{- if and (include "kubeplug.sharedNeeds" . | fromJson).draDrivers .Values.dra.admissionPolicy -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {{- include "kubeplug.clusterMetadata" . | nindent 2 }}

@@ -1,5 +1,9 @@
-{{- $config := include "kubeplug.configText" . -}}
+{{- include "kubeplug.eachProfile" (list . "kubeplug.configMap") -}}
+
+{{- define "kubeplug.configMap" }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "kubeplug.metadata" . | nindent 2 }}
-{{ dict "data" (merge (dict "config.yaml" $config) (.Values.files | default dict)) | toYaml }}
+{{ include "kubeplug.configData" . }}
+{{ end -}}

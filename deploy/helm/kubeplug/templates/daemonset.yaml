@@ -1,11 +1,15 @@
-{{- $needs := include "kubeplug.needs" . | fromJson -}}
+{{- include "kubeplug.eachProfile" (list . "kubeplug.daemonSet") -}}
+
+{{- define "kubeplug.daemonSet" -}}
+{{- $needs := .Needs -}}
 {{- $hostMounts := include "kubeplug.hostMounts" . | fromYamlArray -}}
 {{- $seesHost := or $needs.host $needs.nvidia $needs.custom -}}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) -}}
 {{- if .Values.files }}{{ $_ := set $annotations "checksum/files" (toJson .Values.files | sha256sum) }}{{ end -}}
 {{- if .Values.restartOnConfigChange -}}
   {{- $_ := set $annotations "checksum/config" (include "kubeplug.configText" . | sha256sum) -}}
-{{- end -}}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "kubeplug.metadata" . | nindent 2 }}
@@ -26,7 +30,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "kubeplug.name" . }}
-      automountServiceAccountToken: {{ not (empty $needs.draDrivers) }}
+      automountServiceAccountToken: {{ not (empty (or $needs.draDrivers $needs.events)) }}
       enableServiceLinks: false {{- /* A Service named kubeplug would add KUBEPLUG_* variables. */}}
       {{- range $key := list "priorityClassName" "runtimeClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}
@@ -35,31 +39,9 @@ spec:
       {{- end }}
       containers:
         - name: kubeplug
-          {{- with .Values.image }}
-          image: {{ print .repository (empty .digest | ternary (print ":" (.tag | default $.Chart.AppVersion)) (print "@" .digest)) | quote }}
-          imagePullPolicy: {{ .pullPolicy | default "IfNotPresent" }}
-          {{- end }}
+          {{- include "kubeplug.image" . | nindent 10 }}
           args: [run]
-          {{- /* Variables rather than flags, so that `kubectl exec ... kubeplug devices` sees the same. */}}
-          env:
-            - {name: KUBEPLUG_CONFIG, value: /etc/kubeplug/config.yaml}
-            - {name: KUBEPLUG_LISTEN, value: ":{{ int .Values.port }}"}
-            - {name: KUBEPLUG_LOG_FORMAT, value: {{ .Values.logFormat }}}
-            {{- with .Values.logLevel }}
-            - {name: KUBEPLUG_LOG_LEVEL, value: {{ . }}}
-            {{- end }}
-            {{- if $seesHost }}
-            - {name: KUBEPLUG_HOST_ROOT, value: /host}
-            {{- end }}
-            - {name: KUBEPLUG_KUBELET_ROOT, value: {{ clean .Values.kubeletRoot | quote }}}
-            - {name: KUBEPLUG_PLUGIN_DIRECTORY, value: {{ clean .Values.pluginDirectory | quote }}}
-            {{- if $needs.draDrivers }}
-            - {name: KUBEPLUG_CDI_DIR, value: {{ clean .Values.cdiDirectory | quote }}}
-            - {name: KUBEPLUG_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            {{- end }}
-            {{- with .Values.env }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
+          env: {{- include "kubeplug.env" . | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ int .Values.port }}}
           startupProbe:
@@ -103,7 +85,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ include "kubeplug.name" . }}}
+          configMap: {name: {{ include "kubeplug.profileName" . | quote }}}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         {{- if $needs.simulated }}
@@ -122,3 +104,4 @@ spec:
         {{- with .Values.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end -}}

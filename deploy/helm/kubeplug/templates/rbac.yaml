@@ -1,6 +1,8 @@
-{{- if (include "kubeplug.needs" . | fromJson).draDrivers -}}
+{{- $needs := include "kubeplug.sharedNeeds" . | fromJson -}}
 {{- $name := include "kubeplug.clusterName" . -}}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" (include "kubeplug.name" .) "namespace" .Release.Namespace) -}}
+{{- if $needs.draDrivers }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {{- include "kubeplug.clusterMetadata" . | nindent 2 }}
@@ -20,6 +22,8 @@ kind: ClusterRoleBinding
 metadata: {{- include "kubeplug.clusterMetadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects: {{- toYaml $subjects | nindent 2 }}
+{{- end }}
+{{- if or $needs.draDrivers $needs.events }}
 ---
 {{- /* A Node's Events live in the namespace default. */}}
 apiVersion: rbac.authorization.k8s.io/v1
