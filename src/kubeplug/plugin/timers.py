@@ -29,6 +29,8 @@ class Timers:
     """From an Allocate's reply until the kubelet is sure to show that grant."""
     kubelet_checkpoint: float = 5.0
     """How long the kubelet's checkpoint alone vouches for an orphan after it was last written."""
+    retired_slices: float = 5.0
+    """How long the slices of a driver that nobody serves stay, in case another kubeplug is only restarting."""
     forgotten_claims: float = 60.0
     """Between looks for claims that are in the way, and that the kubelet will never unprepare."""
     kubelet_warm_up: float = 30.0

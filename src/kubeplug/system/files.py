@@ -49,7 +49,7 @@ def is_dead_mount(directory: Path) -> bool:
         return False
 
 
-def identity(file: Path | int) -> Identity | None:
+def identity(file: Path | str | int) -> Identity | None:
     """Device and inode. Inodes are reused, so this identifies a file only while something holds it open."""
     try:
         status = os.stat(file)

@@ -40,6 +40,7 @@ CHANGES = {
     "shared to exclusive": ([port("a", 0, replicas=2)], [port("a", 0)]),
     "exclusive to shared": ([port("a", 0)], [port("a", 0, replicas=2)]),
     "a new resource": ([port("a", 0)], [port("b", 0, resource=OTHER)]),
+    "its node becomes a common one": ([port("a", 0)], [port("c", 0, 2, resource=OTHER), port("b", 0, 1)]),
     "no nodes": ([card("a", replicas=2)], [card("a", OTHER)]),
     "split into parts": ([card("a", hardware=["gpu"])], [card("p", hardware=["gpu/0"])]),
     "parts joined": ([card("p", hardware=["gpu/0"])], [card("a", hardware=["gpu"])]),
@@ -263,3 +264,13 @@ async def test_a_reload_to_dra_leaves_no_before_start_hook_in_the_way(node, serv
         await pass_time(3)
         assert (await node.admit({RESOURCE: 1})).device_ids == ["b"]
         await node.restart_container(old)
+
+
+async def test_the_journal_does_not_grow_with_each_pod(node, served):
+    async with served((Scripted(port("a", 0)), DP)):
+        for _ in range(25):
+            await pass_time(1)
+            pod = await node.admit({RESOURCE: 1})
+            await pass_time(1)
+            await node.delete(pod)
+        assert len(next(node.root.glob("device-plugins/.kubeplug/holdings/*")).read_bytes().splitlines()) < 24

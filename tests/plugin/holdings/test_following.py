@@ -1,6 +1,7 @@
 """A container that restarts gets the node that its device has now."""
 
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -81,3 +82,66 @@ async def test_links_go_with_their_last_pod(node, served):
         await node.delete(pod)
         await pass_time(15)
     assert not list(node.root.glob("device-plugins/.kubeplug/*/*"))
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_container_does_not_get_a_stick_that_we_do_not_offer_at_its_old_node(node, served, api, tmp_path):
+    (tty := tmp_path / "tty0").touch()
+    async with served((driver := Scripted(stick("A", tty)), api)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        await pass_time(2)
+        tty.unlink()
+        driver.set()
+        await pass_time(2)
+        tty.touch()
+        await pass_time(15)
+        with pytest.raises(PodError, match="CreateContainerError"):
+            await node.restart_container(pod)
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_container_keeps_a_stick_that_only_the_config_has_dropped(node, served, api, tmp_path):
+    (tty := tmp_path / "tty0").touch()
+    async with served((driver := Scripted(stick("A", tty)), api)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        await pass_time(2)
+        driver.set()
+        await pass_time(15)
+        assert paths(await node.restart_container(pod)) == [(str(tty), "/dev/zigbee")]
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_config_that_swaps_two_held_ports_moves_no_pod_onto_the_others(node, served, api):
+    def ports(*numbers):
+        edits = (Edits(nodes=[DeviceNode(f"/dev/port{number}")]) for number in numbers)
+        return [card(id, edits=each, hotplug=True) for id, each in zip("ab", edits, strict=True)]
+
+    async with served((driver := Scripted(*ports(0, 1)), api)):
+        await pass_time(2)
+        pods = [await node.admit({RESOURCE: 1}) for _ in range(2)]
+        driver.set(*ports(1, 0))
+        await pass_time(15)
+        assert [paths(await node.restart_container(pod)) for pod in pods] == list(map(paths, pods))
+
+
+@pytest.mark.parametrize("change", ["a lost journal", "another API", "more replicas"])
+async def test_a_pod_goes_on_following_its_stick_after(node, served, change):
+    async with served((Scripted(stick("A", "/dev/tty0")), Api.DEVICE_PLUGIN)):
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        await pass_time(2)
+    if change == "a lost journal":
+        next(node.root.glob("device-plugins/.kubeplug/holdings/*")).write_bytes(b"")
+
+    def sticks(**ttys):
+        return [replace(stick(serial, tty), replicas=1 + (change == "more replicas")) for serial, tty in ttys.items()]
+
+    async with served(
+        (driver := Scripted(*sticks(A="/dev/tty0")), Api.DRA if change == "another API" else Api.DEVICE_PLUGIN)
+    ):
+        await pass_time(5)
+        driver.set(*sticks(A="/dev/tty1", B="/dev/tty0"))
+        await pass_time(2)
+        assert paths(await node.restart_container(pod)) == [("/dev/tty1", "/dev/zigbee")]

@@ -178,7 +178,7 @@ class Machine:
             await self.delete(pod)
 
     async def restart_container(self, number):
-        await pass_time(11)  # The specs of a retired driver catch up at the next poll.
+        await pass_time(1)
         devices = self.devices(self.config)
         if pod := self.nth_pod(number):
             with suppress(KubeplugError):

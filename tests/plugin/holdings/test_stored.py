@@ -24,6 +24,10 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.racy
 
 OTHER = "example.com/other"
+NUL_IN_A_PATH = (
+    b'{"version":1}\n{"resource":"example.com/card","id":"a","driver":"d","device":"a","hardware":["stick"],'
+    b'"exclusive":true,"boot_id":"","nodes":[["/dev/\\u0000","/dev/x"]]}\n'
+)
 QUICK = Timers(pod_resources_hurry=0.02, pod_resources_poll=0.02, grant=0.02, kubelet_checkpoint=0.2)
 
 
@@ -71,7 +75,7 @@ async def test_format_1_opens_even_with_fields_that_we_do_not_know(kubelet, serv
         await kubelet.plugin(RESOURCE, health=health | {"free": "Healthy"})
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b'{"version":1}\n{"resource":"exam', b"[]\n"])
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b'{"version":1}\n{"resource":"exam', b"[]\n", NUL_IN_A_PATH])
 async def test_a_damaged_file_withholds_its_own_resource_until_the_pod_ends(kubelet, served, file, damage, caplog):
     await grant(kubelet, served, card("a", hardware=["stick"]))
     file.write_bytes(damage)

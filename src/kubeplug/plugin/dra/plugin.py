@@ -133,6 +133,7 @@ class DraPlugin:
         spawn(self._account.changed.on_change(self._update_pool))
         spawn(self.service.call_ended.on_change(self._on_call_ended))
         spawn(self._registration.registrations.on_change(pod_resources.prompt))
+        spawn(self._account.offered.on_change(self._specs_due.fire))
         spawn(self._keep_specs())
         spawn(self._release_forgotten_claims())
         with pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):

@@ -20,10 +20,12 @@ from kubeplug.plugin.logs import DriverLog, claim_text
 from kubeplug.system.latest import Signal
 from kubeplug.system.locks import is_locked
 from kubeplug.system.ratelimit import Backoff
-from kubeplug.system.tasks import background, first_of
+from kubeplug.system.tasks import background, first_of, move_on_after
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
+
+_LOOKS_AFTER_AN_EVENT = 8
 
 
 class _Absent(Driver):
@@ -72,8 +74,9 @@ class RetiredDriver:
                 self._log.error(f"the pods of its claims cannot end: {error}")
                 await asyncio.sleep(self._context.timers.forgotten_claims)
 
-    async def delete_slices(self, cluster: Cluster, node: str) -> None:
+    async def delete_slices(self, cluster: Cluster, node: str, delay: float = 0) -> None:
         """Keeps the scheduler from allocating more. The kubelet deletes no slices of a driver that is registered."""
+        await asyncio.sleep(delay)
         backoff = Backoff(0.5, 60.0)
         while not is_locked(self._context.paths.publisher_lock(self.name)):
             try:
@@ -98,9 +101,11 @@ class RetiredDriver:
             plugin.start()
             names = name_some([claim_text(record.claim) for record in self.checkpoint.records()])
             self._log.info(f"it is no longer served through DRA, but answers until its claims are released: {names}")
-            async with background(self.delete_slices(cluster, node)):
+            async with background(self.delete_slices(cluster, node, self._context.timers.retired_slices)):
                 await first_of(self._until_locked(True), self._until_released(plugin))
             self.asked_for = frozenset()
+            async with move_on_after(self._context.timers.successor):
+                await self.delete_slices(cluster, node)
 
     async def _recreate(self, stack: AsyncExitStack, stand_in: Inventory | None) -> Inventory:
         paths = self._context.paths
@@ -125,12 +130,11 @@ class RetiredDriver:
 
     async def _until_locked(self, wanted: bool) -> None:
         """Waits until another instance has taken the lock, or given it up. The kernel tells of that a moment early."""
-        backoff = Backoff(0.01, self._context.timers.pod_resources_poll)
+        backoff = Backoff(0.01, 1.0)
         while is_locked(self._context.paths.publisher_lock(self.name)) != wanted:
-            if await self._locks_changed.changed_from(self._locks_changed.value, backoff.next()):
+            pause = backoff.next() if backoff.attempts < _LOOKS_AFTER_AN_EVENT else None
+            if await self._locks_changed.changed_from(self._locks_changed.value, pause):
                 backoff.reset()
-            if self.checkpoint.has_news():
-                self._context.account.review()
 
 
 def no_cluster() -> Cluster:

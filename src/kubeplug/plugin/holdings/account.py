@@ -17,11 +17,12 @@ from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some
 from kubeplug.plugin.holdings import availability
-from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered, overlap
+from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered
 from kubeplug.plugin.holdings.cordons import Cordon, Cordons
+from kubeplug.plugin.holdings.following import Following, followed_nodes
 from kubeplug.plugin.holdings.grants import Grants
 from kubeplug.plugin.holdings.links import NOWHERE, Links
-from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable, followed_nodes, node_paths, whole_resource
+from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable, node_paths, whole_resource
 from kubeplug.plugin.holdings.podresources import Follower, PodResources
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
@@ -82,6 +83,7 @@ class Account:
         self._claims: list[Claims] = []
         self._orphans = Orphans()
         self._index = OfferIndex([])
+        self.following = Following(lambda: self._index, lambda: self._orphans)
         self._boot_id = paths.boot_id()
         self._said: set[str] = set()
         self._logged: Mapping[Plugin, Withheld] = {}
@@ -177,6 +179,9 @@ class Account:
             self.review()
             if obstacle := self._obstacle(table, ids, claim):
                 raise obstacle
+        for offer in {id(table.offers[each]): table.offers[each] for each in ids}.values():
+            if claim or offer.device.hotplug:
+                self.following.remember((offer.device.resource, offer.device.id), offer)
 
     def record(self, table: OfferTable, ids: Sequence[str], edits: Edits) -> Edits:
         """Stores a device plugin's grant, and returns its edits with links for the nodes that may move."""
@@ -208,20 +213,11 @@ class Account:
 
     # Following a device.
 
-    def may_follow(self, holding: Holding, offer: Offer) -> bool:
-        """Whether the holding may move to the hardware that its ID names now. Not if a pod that cannot move has it."""
-        new = not_covered(offer.hardware, holding.hardware)
-        return not any(orphan.offered_as is None for orphan in self._orphans.overlapping(new))
-
-    def is_anothers(self, holding: Holding, host_path: str) -> bool:
-        """Whether a node of a holding whose device is gone has passed to other hardware."""
-        behind = self._index.behind(replace(holding, nodes=((host_path, ""),)))
-        return bool(behind) and not overlap(behind, holding.hardware or behind)
-
     def _follow(self, holding: Holding, offer: Offer | None) -> None:
         """Stores the hardware that a device plugin's ID names now, and points its links there."""
-        may_follow = offer is not None and self.may_follow(holding, offer)
-        if offer and may_follow:
+        paths = self._paths_of(holding)
+        destination = self.following.destination(holding, offer, paths)
+        if offer and destination:
             if not holding.hardware:
                 self._grants.update([replace(self._index.identified(holding), boot_id=self._boot_id)])
             elif holding.boot_id != self._boot_id:  # No container has outlived the reboot with an old node.
@@ -229,16 +225,10 @@ class Account:
             elif new := not_covered(offer.hardware, holding.hardware):
                 self._grants.update([replace(holding, hardware=(*holding.hardware, *new))])
         if holding.follows:
-            places = (
-                followed_nodes(holding.nodes, offer.device) if offer and may_follow else [None] * len(holding.nodes)
-            )
+            nodes = followed_nodes(holding.nodes, destination) if destination else [None] * len(paths)
             targets = [
-                offer.device.edits.nodes[place].host_path
-                if offer and place is not None
-                else NOWHERE
-                if self.is_anothers(holding, old)
-                else old
-                for place, old in zip(places, self._links.targets(holding), strict=True)
+                node.host_path if node else NOWHERE if self.following.is_lost(holding, old) else old
+                for node, old in zip(nodes, paths, strict=True)
             ]
             self._links.point(holding, targets)
 
@@ -309,15 +299,15 @@ class Account:
     def is_stale(self, holding: Holding) -> bool:
         """Whether the container of a device plugin's holding has a node that is no longer its device's."""
         if not (offer := self._offer_of(holding)):
-            return any(
-                self.is_anothers(holding, path) or not self._index.has_node(path) for path in self._paths_of(holding)
-            )
+            lost = (path == NOWHERE or self.following.is_lost(holding, path) for path in self._paths_of(holding))
+            return any(lost) or self._links.have_moved(holding)
         if holding.follows:
             return self._links.have_moved(holding)
         return bool(holding.real_nodes) and list(holding.real_nodes) != offer.nodes
 
     def _paths_of(self, holding: Holding) -> list[str]:
-        return self._links.targets(holding) if holding.follows else [path for path, _ in holding.nodes]
+        has_links = holding.follows and holding.api is Api.DEVICE_PLUGIN
+        return self._links.targets(holding) if has_links else [path for path, _ in holding.nodes]
 
     def _offer_of(self, holding: Holding) -> Offer | None:
         table = self.tables.get((holding.api, holding.plugin))
@@ -333,6 +323,8 @@ class Account:
             hardware = []
         if not holding.follows and (not offer or holding.nodes != node_paths(offer.device)):
             hardware += sorted(self._index.behind(holding, offer))  # A restart gets whatever is at its old paths.
+        elif not offer:
+            hardware += sorted(self._index.behind(holding, particular=False))
         if not offer:
             return Orphan(holding, tuple(hardware))
         # While a reload replaces a driver, another may already offer what this one is about to drop.

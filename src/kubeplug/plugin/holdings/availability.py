@@ -43,6 +43,8 @@ class Holding:
     """Those of the host paths that its fellow devices had too."""
     follows: bool = False
     """Whether a restart of the container gets the device's present nodes, and not these."""
+    links: tuple[str, ...] = ()
+    """The names of our links for the nodes, if they were read back from the kubelet."""
     boot_id: str = ""
 
     @property

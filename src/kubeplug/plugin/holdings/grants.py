@@ -149,8 +149,7 @@ class Grants:
             holding = (
                 Holding(api=Api.DRA, plugin=key[1], id=key[2]) if key[0] is Api.DRA else self._checkpoint.holding(key)
             )
-            nodes = tuple((self._links.target(path) or path, inside) for path, inside in holding.nodes)
-            self.holdings[key] = self._foreign[key] = replace(holding, nodes=nodes)
+            self.holdings[key] = self._foreign[key] = self._links.recognised(holding)
 
     def _collect(self) -> None:
         own = {holding.key: holding for holding in self.journal}

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import logging
 import os
+import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ FORMAT = 1
 _SUFFIX = ".jsonl"
 _DAMAGED = ".damaged"
 _LOCK_ATTEMPTS = 50
+_SPARE_LINES = 16
 
 
 class _Header(msgspec.Struct):
@@ -49,6 +51,7 @@ class _Line(msgspec.Struct, omit_defaults=True):
     real_nodes: tuple[str, ...] = ()
     common_nodes: tuple[str, ...] = ()
     follows: bool = False
+    links: tuple[str, ...] = ()
 
 
 _decode_line = msgspec.json.Decoder(_Line).decode
@@ -67,6 +70,8 @@ class _File:
     stamp: Stamp | None = None
     holdings: dict[str, Holding] = field(default_factory=dict)
     unsaved: dict[str, Holding] = field(default_factory=dict)
+    lines: int = 0
+    needs_rewrite: bool = False
     is_writable: bool = True
     """False for a file that we cannot read, or that a later release wrote."""
 
@@ -121,7 +126,7 @@ class Journal:
     def retry(self) -> None:
         """Writes what an earlier attempt could not."""
         for label, file in self._files.items():
-            if file.unsaved:
+            if file.unsaved or file.needs_rewrite:
                 self._save(label, file)
 
     def _save(self, label: str, file: _File, ended: Collection[Holding] = ()) -> None:
@@ -140,8 +145,11 @@ class Journal:
                             del held[holding.id]
                 if not file.is_writable:
                     return
-                if ended or present is None:
-                    self._rewrite(path, (file.holdings | file.unsaved).values())
+                file.needs_rewrite |= bool(ended) or file.lines > 2 * len(file.holdings) + _SPARE_LINES
+                file.lines += len(file.unsaved)
+                if file.needs_rewrite or present is None:
+                    self._rewrite(path, (kept := file.holdings | file.unsaved).values())
+                    file.lines, file.needs_rewrite = len(kept), False
                 else:
                     with open(path, "ab", buffering=0) as opened:
                         if opened.write(content := _encode(file.unsaved.values())) != len(content):
@@ -149,7 +157,7 @@ class Journal:
                             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 file.holdings.update(file.unsaved)
                 file.stamp, file.unsaved = stamp(path), {}
-                if self.problem and not any(other.unsaved for other in self._files.values()):
+                if self.problem and not any(other.unsaved or other.needs_rewrite for other in self._files.values()):
                     log.info("the holdings are on the disk again")
                     self.problem = None
         except OSError as error:
@@ -179,13 +187,17 @@ class Journal:
             file.is_writable = False
             return
         header, *lines = content.splitlines() or [b""]
-        version, file.holdings, bad_lines = None, {}, 0
+        version, file.holdings, file.lines, bad_lines = None, {}, len(lines), 0
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             version = msgspec.json.decode(header, type=_Header).version
         for text in lines:
             try:
                 line = _decode_line(text)
+                if b"\\u0000" in text or not all(re.fullmatch("[0-9a-f]+-[0-9]+", name) for name in line.links):
+                    raise ValueError("it has a path that cannot be ours")
                 fields = msgspec.structs.asdict(line)
+                if dns_label(line.resource) != label:  # Somebody's copy, which no end of a pod would ever reach.
+                    continue
                 file.holdings[line.id] = Holding(
                     api=Api.DEVICE_PLUGIN, plugin=line.resource, replica_id=line.id, **fields
                 )

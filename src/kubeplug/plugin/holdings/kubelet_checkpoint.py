@@ -69,5 +69,9 @@ class KubeletCheckpoint:
         except Exception:
             reply = pb.ContainerEdits()
         nodes = [(spec.host_path, spec.container_path) for spec in reply.devices or reply.mounts]
-        nodes = [(host, inside) for host, inside in nodes if host.startswith("/") and not linux.is_control_node(host)]
+        nodes = [
+            (host, inside)
+            for host, inside in nodes
+            if host.startswith("/") and "\0" not in host and not linux.is_control_node(host)
+        ]
         return Holding(api=key[0], plugin=key[1], id=key[2], resource=key[1], replica_id=key[2], nodes=tuple(nodes))

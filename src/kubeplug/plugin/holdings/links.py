@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kubeplug.plugin.holdings.availability import Holding
@@ -23,7 +24,7 @@ NOWHERE = "/dev/kubeplug-device-is-unplugged"
 def _names(holding: Holding) -> list[str]:
     """Names a link for each node. Grants of one device with the same nodes share theirs."""
     digest = hashlib.sha256(ascii((holding.resource, holding.device, holding.nodes)).encode()).hexdigest()[:16]
-    return [f"{digest}-{number}" for number in range(len(holding.nodes))]
+    return list(holding.links) or [f"{digest}-{number}" for number in range(len(holding.nodes))]
 
 
 def _mark_unfollowed(link: Path) -> None:
@@ -60,6 +61,13 @@ class Links:
                     _mark_unfollowed(link)  # Reading it counts as an access too.
                 return target
         return None
+
+    def recognised(self, holding: Holding) -> Holding:
+        """Returns a grant that was read from the kubelet, with the nodes that our links in it stand for."""
+        targets = [self.target(path) for path, _ in holding.nodes]
+        nodes = tuple((target or path, inside) for target, (path, inside) in zip(targets, holding.nodes, strict=True))
+        links = tuple(Path(path).name for path, _ in holding.nodes) if all(targets) else ()
+        return replace(holding, nodes=nodes, follows=bool(links), links=links)
 
     def have_moved(self, holding: Holding) -> bool:
         """Whether a link has been pointed elsewhere since a runtime last followed it, by its time of access."""

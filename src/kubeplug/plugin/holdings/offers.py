@@ -1,8 +1,8 @@
 """What the APIs offer now, and the hardware behind it."""
 
-import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -47,8 +47,8 @@ class Offer:
 
     @property
     def reach(self) -> tuple[str, ...]:
-        """What a pod could use through it. Devices that differ only in their IDs all reach their common nodes."""
-        return tuple(self.device.hardware) or self._own_nodes() or (*self._by_id(), *self.nodes)
+        """What a pod could use through it: also a common node, which an earlier device may have had to itself."""
+        return tuple(self.device.hardware) or tuple(dict.fromkeys((*self.hardware, *self.nodes)))
 
     @property
     def common_nodes(self) -> tuple[str, ...]:
@@ -146,6 +146,7 @@ class OfferIndex:
                 claim=holding.claim,
                 nodes=holding.nodes,
                 follows=holding.follows,
+                links=holding.links,
             )
 
         # Its ID is gone, so the sharing has changed, or the resource's name, or the hardware.
@@ -169,25 +170,60 @@ class OfferIndex:
         device = (holding.device or holding.id).partition("::")[0]
         return bool(holding.nodes or holding.hardware not in ((), (device,)) or device in self._by_whole)
 
-    def behind(self, holding: Holding, own: Offer | None = None) -> set[str]:
-        """Returns the hardware to which the holding's nodes lead now, but for the nodes that `own` has."""
-        roots = {offer.inventory.driver.host_root for offer in self._offers} if holding.nodes else ()
+    def behind(
+        self, holding: Holding, own: Offer | None = None, *, shared: bool = True, particular: bool = True
+    ) -> set[str]:
+        """Returns the hardware to which the holding's nodes lead now, but for the nodes that `own` has.
+
+        That is what is `particular` to one of the nodes, or else that of the devices which have them all `shared`.
+        """
+        roots = self._roots if holding.nodes else ()
         granted = [path for path, _ in holding.nodes if path not in holding.common_nodes]
         paths = {_resolved(path, root) for path in granted for root in roots} - set(own.nodes if own else ())
         owners = [self._by_node[path] for path in paths if path in self._by_node]
         # A node that different devices have is a control node, unless the holding has no other.
-        particular = {name for each in owners for name in set.intersection(*each)}
-        if particular or own or len(owners) < len(paths):
-            return particular
-        return {name for each in owners for hardware in each for name in hardware}
+        found = {name for each in owners for name in set.intersection(*each)}
+        if found or own or len(owners) < len(paths):
+            return found if particular else set()
+        return {name for each in owners for hardware in each for name in hardware} if shared else set()
 
-    def has_node(self, host_path: str) -> bool:
-        """Whether the path leads to a file, as some driver sees the host."""
-        roots = {offer.inventory.driver.host_root for offer in self._offers}
-        return any(os.path.exists(f"{root}{_resolved(host_path, root)}") for root in roots)
+    def with_hardware(self, holding: Holding) -> Offer | None:
+        """Returns the device that has just the holding's hardware and nodes of the same kinds, under any ID."""
+
+        def kinds(paths: Iterable[tuple[str, str]]) -> list[str]:
+            return [re.sub("[0-9]+", "", host_path) for host_path, _ in paths]
+
+        alike = self._by_hardware.get(frozenset(holding.hardware), ()) if holding.nodes else ()
+        found = {
+            node_paths(offer.device): offer
+            for offer in alike
+            if kinds(node_paths(offer.device)) == kinds(holding.nodes)
+        }
+        same = [
+            offer
+            for paths, offer in found.items()
+            if [path[1] for path in paths] == [path[1] for path in holding.nodes]
+        ]
+        return next(iter(same), None) or (found.popitem()[1] if len(found) == 1 else None)
+
+    def locate(self, host_path: str) -> str:
+        """Returns our own path to a host's file, or "" while no driver tells where the host's files are."""
+        return next((f"{root}{_resolved(host_path, root)}" for root in self._roots), "")
 
     def overlap_notes(self) -> list[str]:
         return overlap_notes(offer.device for offer in self._offers)
+
+    @cached_property
+    def _roots(self) -> set[Path]:
+        firsts = (next(iter(table.offers.values())) for table in self._tables if table.offers)
+        return {offer.inventory.driver.host_root for offer in firsts}
+
+    @cached_property
+    def _by_hardware(self) -> dict[frozenset[str], list[Offer]]:
+        offers = defaultdict(list)
+        for offer in self._offers:
+            offers[frozenset(offer.hardware)].append(offer)
+        return offers
 
     @cached_property
     def _offers(self) -> list[Offer]:
@@ -244,11 +280,3 @@ def overlap_notes(devices: Iterable[Device]) -> list[str]:
         f"{first} and {second} both offer {name}, so a pod of each can use it at once; drop one if that is not meant"
         for (first, second), name in sorted(pairs.items())
     ]
-
-
-def followed_nodes(granted: Sequence[tuple[str, str]], device: Device) -> list[int | None]:
-    """Returns, for each node that was granted, the place of the node that the device has for it now."""
-    present = [node.container_path for node in device.edits.nodes]
-    if len(present) == len(granted):
-        return list(range(len(present)))
-    return [present.index(path) if path in present else None for _, path in granted]

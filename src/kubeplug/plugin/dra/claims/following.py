@@ -18,7 +18,8 @@ from kubeplug.plugin.dra.claims.preparer import Preparer
 from kubeplug.plugin.dra.pool import Catalog
 from kubeplug.plugin.holdings.account import Account
 from kubeplug.plugin.holdings.availability import Holding, not_covered
-from kubeplug.plugin.holdings.offers import Offer, followed_nodes
+from kubeplug.plugin.holdings.following import followed_nodes
+from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.logs import DriverLog
 
@@ -59,7 +60,7 @@ class SpecKeeper:
                     await self._preparer.update_record(record, new, result)
                 if taken:
                     self._preparer.cdi.remove(uid)
-                    raise KubeplugError(f"its device is gone, and {taken} is now another device")
+                    raise KubeplugError(f"its device is gone, and {taken} is no longer its node")
             except (KubeplugError, OSError) as error:
                 self._report(record, error)
                 continue
@@ -86,10 +87,9 @@ class SpecKeeper:
         for holding in self._checkpoint.holdings_of(record):
             entry, stored = entries.get(holding.id), record.devices[holding.id]
             offer = Offer(entry.device, self._inventory) if entry and entry.device.id == holding.device else None
-            if not entry or not offer or (holding.hardware and not self._account.may_follow(holding, offer)):
-                taken = taken or next(
-                    (path for path, _ in holding.nodes if self._account.is_anothers(holding, path)), None
-                )
+            paths, following = [path for path, _ in holding.nodes], self._account.following
+            if not (offer := following.destination(holding, offer, paths) if holding.hardware else offer):
+                taken = taken or next((path for path in paths if following.is_lost(holding, path)), None)
                 continue
             hardware = [*stored.hardware, *not_covered(offer.hardware, stored.hardware)]
             if moved := _moves(holding, offer):
@@ -133,13 +133,8 @@ class SpecKeeper:
 
 def _moves(holding: Holding, offer: Offer) -> dict[tuple[str, str], DeviceNode]:
     """Returns the present node for each granted one, by host and container path, that is elsewhere on the host."""
-    places = followed_nodes(holding.nodes, offer.device)
-    pairs = (
-        (old, offer.device.edits.nodes[place])
-        for old, place in zip(holding.nodes, places, strict=True)
-        if place is not None
-    )
-    return {old: new for old, new in pairs if old[0] != new.host_path}
+    pairs = zip(holding.nodes, followed_nodes(holding.nodes, offer), strict=True)
+    return {old: new for old, new in pairs if new and old[0] != new.host_path}
 
 
 def _moved(edits: Edits, moves: Mapping[tuple[str, str], DeviceNode]) -> list[DeviceNode]:

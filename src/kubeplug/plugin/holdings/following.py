@@ -1,0 +1,65 @@
+"""Decides which nodes a held device's container gets at its next start, under both APIs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kubeplug.model.edits import DeviceNode
+from kubeplug.plugin.holdings.availability import Holding, Orphans, not_covered, overlap
+from kubeplug.plugin.holdings.offers import Offer, OfferIndex
+from kubeplug.system.files import Identity, identity
+
+
+class Following:
+    """A replug makes a node anew. So a node's inode tells whether it is still the one that the device had."""
+
+    def __init__(self, index: Callable[[], OfferIndex], orphans: Callable[[], Orphans]) -> None:
+        self._index = index
+        self._orphans = orphans
+        self._inodes: dict[tuple[str, str], dict[str, tuple[str, Identity | None]]] = {}
+        """By resource and device, each host path with our own path to it, and the file that was last seen there."""
+
+    def destination(self, holding: Holding, offer: Offer | None, paths: Sequence[str]) -> Offer | None:
+        """Returns the device that the holding may move to from `paths`: its ID's, or else one with its hardware."""
+        if not (offer := offer or (self._index().with_hardware(holding) if holding.follows else None)):
+            return None
+        present = [node.host_path for node in offer.device.edits.nodes]
+        for orphan in self._orphans().overlapping(not_covered(offer.hardware, holding.hardware)):
+            # Another pod has that hardware. Unless ours has really moved, as when two swap, it stays where it is.
+            has_moved = present == list(paths) or any(self._is_replaced(holding, path) for path in paths)
+            if orphan.holding.key != holding.key and (orphan.offered_as is None or not has_moved):
+                return None
+        if holding.follows:
+            self.remember((holding.resource, holding.device), offer)
+        return offer
+
+    def remember(self, device: tuple[str, str], offer: Offer) -> None:
+        """Notes which files the offer's nodes are now."""
+        self._inodes[device] = {node.host_path: self._look(node.host_path) for node in offer.device.edits.nodes}
+
+    def is_lost(self, holding: Holding, host_path: str) -> bool:
+        """Whether a node of a holding with no destination has gone, or has passed to other hardware."""
+        behind = self._index().behind(replace(holding, nodes=((host_path, ""),)), shared=False)
+        return self._is_replaced(holding, host_path) or (
+            bool(behind) and not overlap(behind, holding.hardware or behind)
+        )
+
+    def _is_replaced(self, holding: Holding, host_path: str) -> bool:
+        seen = self._inodes.setdefault((holding.resource, holding.device), {})
+        if host_path not in seen or seen[host_path][1] is None:
+            seen[host_path] = self._look(host_path)
+        located, inode = seen[host_path]
+        if is_replaced := identity(located) != inode:
+            seen[host_path] = located, (0, 0)  # For good, since inodes are reused.
+        return is_replaced
+
+    def _look(self, host_path: str) -> tuple[str, Identity | None]:
+        located = self._index().locate(host_path)
+        return located, identity(located)
+
+
+def followed_nodes(granted: Sequence[tuple[str, str]], offer: Offer) -> list[DeviceNode | None]:
+    """Returns, for each node that was granted, the one that the device has for it now."""
+    if len(present := offer.device.edits.nodes) == len(granted):
+        return list(present)
+    by_container_path = {node.container_path: node for node in present}
+    return [by_container_path.get(path) for _, path in granted]
