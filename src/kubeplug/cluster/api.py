@@ -40,6 +40,7 @@ DEVICE_CLASSES = Kind("DeviceClass", "deviceclasses", *_DRA)
 RESOURCE_SLICES = Kind("ResourceSlice", "resourceslices", *_DRA)
 RESOURCE_CLAIMS = Kind("ResourceClaim", "resourceclaims", *_DRA, namespaced=True)
 RESOURCE_CLAIM_TEMPLATES = Kind("ResourceClaimTemplate", "resourceclaimtemplates", *_DRA, namespaced=True)
+DEVICE_TAINT_RULES = Kind("DeviceTaintRule", "devicetaintrules", _DRA[0], ("v1", "v1beta2", "v1alpha3"))
 
 
 class ApiError(KubeplugError):
@@ -48,6 +49,9 @@ class ApiError(KubeplugError):
 
 class Unavailable(ApiError):
     """No answer, or one that says to come back later. A write may or may not have happened."""
+
+    retry_after: int | None = None
+    """The seconds that a busy server has asked us to wait."""
 
 
 class Forbidden(ApiError):
@@ -73,6 +77,9 @@ class Conflict(ApiError):
 
 class Expired(ApiError):
     """The server has forgotten the version that a watch starts from. List again."""
+
+    continuation: str = ""
+    """For a list in pages, a token for the rest of it as it is now."""
 
 
 class Invalid(ApiError):
@@ -130,7 +137,7 @@ class Browser(Protocol):
     async def get(self, kind: Kind, name: str, *, namespace: str | None = None) -> Object: ...
 
     def each(self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None) -> AsyncIterator[Object]:
-        """Lists in pages, so that only one page is in memory."""
+        """Lists in pages, so that only one page is in memory. It outlasts a busy server and an expired token."""
 
 
 def slices_of(node: str, driver: str | None = None) -> Fields:

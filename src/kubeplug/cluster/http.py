@@ -1,5 +1,6 @@
 """A real API server."""
 
+import asyncio
 import logging
 import random
 from collections import Counter
@@ -25,6 +26,7 @@ logging.getLogger("httpcore2").setLevel(logging.INFO)
 
 _TIMEOUT = 10.0
 _PAGE_SIZE, _PAGE_TIMEOUT = 500, 60.0
+_PAGE_RETRIES, _LONGEST_PAUSE = 10, 10
 _WATCH_SECONDS = 300, 600
 _METHODS = {"create": "POST", "update": "PUT", "delete": "DELETE", "deletecollection": "DELETE"}
 _ERRORS: dict[int, type[ApiError]] = {404: api.NotFound, 409: api.Conflict, 410: api.Expired, 429: api.Unavailable}
@@ -78,12 +80,27 @@ class HttpCluster:
     ) -> AsyncIterator[Object]:
         query = _selector(fields) | {"limit": str(_PAGE_SIZE)}
         while True:
-            version, reply = await self._call(_Request("list", kind, namespace, query=query, timeout=_PAGE_TIMEOUT))
+            version, reply = await self._page(kind, namespace, query)
             for item in reply.pop("items", None) or ():
                 yield from_version(kind, version, item)
             if not (token := reply.get("metadata", {}).get("continue")):
                 return
             query["continue"] = token
+
+    async def _page(self, kind: Kind, namespace: str | None, query: dict[str, str]) -> tuple[str, Object]:
+        request = _Request("list", kind, namespace, query=query, timeout=_PAGE_TIMEOUT)
+        for _ in range(_PAGE_RETRIES):
+            try:
+                return await self._call(request)
+            except api.Expired as error:
+                if not error.continuation:
+                    raise
+                query["continue"] = error.continuation
+            except api.Unavailable as error:
+                if error.retry_after is None:
+                    raise
+                await asyncio.sleep(min(error.retry_after, _LONGEST_PAUSE))
+        return await self._call(request)
 
     async def watch(
         self, kind: Kind, version: str, *, namespace: str | None = None, fields: Fields | None = None
@@ -149,7 +166,7 @@ class HttpCluster:
                 return await self._open(request, may_reload=False)
             # A missing object is named in the details. A missing version is not.
             if response.status_code != 404 or (status.get("details") or {}).get("name"):
-                raise _refusal(request, response.status_code, status)
+                raise _refusal(request, response.status_code, status, response.headers.get("Retry-After", ""))
         raise api.NotServed(
             f"cannot {request}: the API server has none of {', '.join(map(kind.api_version, kind.versions))}; "
             "DRA needs Kubernetes 1.34, or 1.32 with the DynamicResourceAllocation feature gate and its API on"
@@ -221,7 +238,7 @@ def _status(content: bytes) -> Object:
         return {"message": content[:200].decode(errors="replace").strip()}
 
 
-def _refusal(request: _Request, code: int, status: Object) -> ApiError:
+def _refusal(request: _Request, code: int, status: Object, retry_after: str = "") -> ApiError:
     text = f"cannot {request}: {status.get('message') or f'HTTP status {code}'}"
     if code == 401:
         return api.Forbidden(f"{text}; the API server does not accept our credentials, so renew them")
@@ -234,7 +251,12 @@ def _refusal(request: _Request, code: int, status: Object) -> ApiError:
         return api.Invalid(
             text, [(cause.get("field", "").replace(".basic.", "."), cause.get("message", "")) for cause in causes]
         )
-    return (api.Unavailable if code >= 500 else _ERRORS.get(code, ApiError))(text)
+    error = (api.Unavailable if code >= 500 else _ERRORS.get(code, ApiError))(text)
+    if isinstance(error, api.Expired):
+        error.continuation = (status.get("metadata") or {}).get("continue", "")
+    if isinstance(error, api.Unavailable) and retry_after.isdecimal():
+        error.retry_after = int(retry_after)
+    return error
 
 
 @asynccontextmanager
