@@ -22,6 +22,8 @@ class Server(ThreadingHTTPServer):
         self.objects, self.tokens = [], []
         self.refusals = {}
         """A status by plural, or by `all PLURAL` for across namespaces."""
+        self.later_pages, self.interrupted = None, set()
+        """A status with which each page but the first is refused once."""
 
     def answer(self, path, query):
         parts = path.partition("/v1/")[2].split("/")
@@ -44,6 +46,11 @@ class Server(ThreadingHTTPServer):
         if name:
             return (200, items[0]) if items else (404, {"details": {"name": name[0]}})
         assert int(query["limit"]) <= 500
+        if self.later_pages and (token := query.get("continue", "")).isdecimal():
+            is_first_try = (path, token) not in self.interrupted
+            self.interrupted.add((path, token))
+            if self.later_pages == 410 or is_first_try:
+                return self.later_pages, {"metadata": {"continue": f"+{token}"}}
         end = int(query.get("continue", 0)) + PAGE
         return 200, {"items": items[end - PAGE : end], "metadata": {"continue": str(end) if items[end:] else ""}}
 
@@ -54,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.tokens.append(self.headers["Authorization"])
         code, body = self.server.answer(url.path, dict(parse_qsl(url.query)))
         self.send_response(code)
+        if code == 429:
+            self.send_header("Retry-After", "0")
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 

@@ -37,6 +37,10 @@ def waiting(reason, message=""):
     return {"phase": "Pending", "containerStatuses": [{"name": "app", "state": state}]}
 
 
+def through_dra(resource):
+    return {"extendedResourceClaimStatus": {"requestMappings": [{"resourceName": resource}]}}
+
+
 def plugin(on, trouble=None, owner="vendor-plugin"):
     volumes = [{"name": "sockets", "hostPath": {"path": "/var/lib/kubelet/device-plugins"}}]
     body = pod(f"{owner}-{on}", on=on, namespace="system", status=trouble and waiting(trouble), volumes=volumes)
@@ -48,6 +52,11 @@ def event(reason, message, *, about="a", kind="Node", source=DRIVER):
     subject = {"kind": kind, "name": about, "uid": f"uid-{about}"}
     fields = {"reason": reason, "message": message, "source": {"component": source}, "involvedObject": subject}
     return made("Event", f"event-{-next(_versions)}", "default", lastTimestamp="2030-01-01T01:00:00Z", **fields)
+
+
+def with_more(body, resource, total, usable):
+    body["status"]["capacity"][resource], body["status"]["allocatable"][resource] = str(total), str(usable)
+    return body
 
 
 def told(reason, devices, **more):

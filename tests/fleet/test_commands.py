@@ -1,6 +1,7 @@
 """`status --cluster`, and what it shares with `why`: kubeconfigs, errors, completion and `kubectl plug`."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -8,11 +9,14 @@ from pathlib import Path
 
 import pytest
 from click.shell_completion import ShellComplete
+from rich.cells import cell_len
 
 from kubeplug.cli.kubectl import plug
 from kubeplug.cli.main import main
+from kubeplug.model.dra_names import dns_label
 from tests.cluster_api.test_http import write_kubeconfig
-from tests.fleet.objects import DRIVER, GPU, device, devices, event, held, node, plugin, pod, told
+from tests.fleet.objects import DRIVER, GPU, device, devices, event, held, node, plugin, pod, through_dra, told
+from tests.support.processes import KUBEPLUG
 
 STATUS = """\
 example.com/gpu (device plugin)
@@ -61,9 +65,54 @@ def test_status_as_json_names_only_the_holders_of_a_given_namespace(fleet, run):
         "free": 1,
         "out": 1,
         "holders": [{"namespace": "ml", "pod": "train", "count": 2, "device": None}],
-        "outages": [{"state": "unhealthy", "device": "g3", "reason": "hot\x1b"}],
+        "outages": [{"state": "unhealthy", "device": "g3", "reason": "hot\x1b", "uncertain": False}],
     }
     assert (a["held"], a["holders"]) == (1, [])
+
+
+def counts(run):
+    rows = json.loads(run("status", "--cluster", "-o", "json"))["resources"]
+    return [
+        (row["api"], row["node"], *(row[key] for key in ("total", "held", "free", "out")), len(row["holders"]))
+        for row in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("objects", "expected"),
+    [
+        ([devices(device("gpu-1")), held(), told("DeviceCordoned", "gpu-0")], (2, 1, 1, 1, 1)),
+        ([devices(device("gpu-1")), held()], (2, 1, 1, 1, 1)),
+        ([held()], (1, 1, 0, 1, 1)),
+        ([devices(device()), told("DeviceLost", "gpu-1")], (1, 0, 1, 0, 0)),
+        ([devices(device(dns_label("usb-A1"), f"{DRIVER}/health")), told("DeviceLost", "usb-A1")], (1, 0, 0, 1, 0)),
+        ([devices(device()), held(), pod("other", {GPU: 1}, on="a", status=through_dra(GPU))], (1, 1, 0, 0, 1)),
+    ],
+    ids=["withdrawn", "withdrawn long ago", "the driver is away", "lost", "named otherwise", "an extended resource"],
+)
+def test_status_counts_each_dra_device_once_and_keeps_its_holder(server, run, objects, expected):
+    server.objects = [node(total=0), *objects]
+    assert counts(run) == [("dra", "a", *expected)]
+
+
+@pytest.mark.parametrize("code", [410, 429])
+def test_a_list_outlasts_an_expired_token_and_a_busy_server(fleet, run, code):
+    fleet.later_pages = code
+    assert run("status", "--cluster") == STATUS
+    assert fleet.interrupted
+
+
+def test_wide_characters_fit_and_those_that_the_locale_lacks_are_spelt_out(server, run):
+    server.objects = [node("a", 1, 0), told("DeviceUnhealthy", f"g0 (\u202e[red]{'熱' * 101})")]
+    printed = run("status", "--cluster")
+    assert (printed.count("熱"), max(map(cell_len, printed.split("\n"))) <= 80) == (101, True)
+    command, ascii_only = [*KUBEPLUG, "status", "--cluster"], os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"\\u202e[red]\\u71b1" in subprocess.check_output(command, env=ascii_only)
+
+
+def test_it_does_without_the_socket_option_that_macos_lacks(fleet):
+    script = "import socket; del socket.TCP_KEEPIDLE; from kubeplug.cli.kubectl import plug; plug(['status'])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == STATUS
 
 
 def test_a_long_name_stays_within_80_columns(server, run):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kubeplug.model.dra_names import dns_label
 from tests.fleet.objects import (
     DRIVER,
     GPU,
@@ -22,6 +23,7 @@ from tests.fleet.objects import (
     pod,
     told,
     waiting,
+    with_more,
 )
 
 ONE = {GPU: 1}
@@ -54,13 +56,32 @@ def unprepared(message, state="ContainerCreating"):
     return [*DRA, pod(claim="mine", on="a", status=waiting(state)), held(by="app", claim_name="mine"), failure]
 
 
+def ended(reason, message=""):
+    return {"containerStatuses": [{"name": "app", "state": {"terminated": {"reason": reason, "message": message}}}]}
+
+
+def taint_rule(selector):
+    return made("DeviceTaintRule", "drain", spec={"deviceSelector": selector, "taint": TAINT})
+
+
 def asking(**fields):
     return [pod(claim="mine", said=NO_CLAIMS if fields.pop("refused", False) else None), claim(exactly(**fields))]
 
 
 CASES = {
     "a slip": ([node(), pod(limits={"example.com/gpus": 1})], "misspelt", f"Did you mean {GPU}?"),
-    "another domain": ([node(), pod(limits={"squat.ai/gpu": 1})], "misspelt", f"Did you mean {GPU}?"),
+    "another domain": (
+        [node(resource="devic.es/fuse"), pod(limits={"squat.ai/fuse": 1})],
+        "misspelt",
+        "devic.es/fuse?",
+    ),
+    "another vendor's": ([node(), pod(limits={"amd.com/gpu": 1})], "no-node-has-it", f"cluster has {GPU}"),
+    "a suffix": ([node(resource=f"{GPU}.shared"), APP], "misspelt", f"mean {GPU}.shared?"),
+    "renamed": (
+        [with_more(node("a", 0), f"{GPU}.shared", 1, 1), plugin("a"), APP],
+        "no-node-has-it",
+        f"as {GPU}.shared",
+    ),
     "only the domain alike": ([node(), pod(limits={"example.com/fpga": 1})], "no-node-has-it", f"cluster has {GPU}"),
     "a slip in a class": ([*DRA, CLAIMING, claim(exactly("gpu.exmaple.com"))], "misspelt", f"mean {DRIVER}?"),
     "no class": ([*DRA, CLAIMING, claim(exactly("nic.vendor.io"))], "no-class", "kubeplug classes"),
@@ -115,6 +136,47 @@ CASES = {
         "unavailable",
         "1 of 1 out",
     ),
+    "news of another vendor's device": (
+        [
+            with_more(node("a", 1, 0), "devic.es/tty", 1, 0),
+            plugin("a"),
+            APP,
+            told("DeviceCordoned", "t", source="host.devic.es"),
+        ],
+        "unavailable",
+        "1 of 1 out: unavailable",
+    ),
+    "news of one of two resources": (
+        [with_more(node("a", 1, 0), "example.com/tty", 1, 0), APP, told("DeviceCordoned", "t")],
+        "cordoned",
+        "t (perhaps of another kind) is cordoned",
+    ),
+    "the loss of another resource's device": (
+        [with_more(node("a", 1), "example.com/tty", 0, 0), APP, pod("x", ONE, on="a"), told("DeviceLost", "t")],
+        "all-held",
+        "default/x",
+    ),
+    "too few since a loss": ([node("a", 1), pod(limits={GPU: 2}), told("DeviceLost", "g1")], "lost", "g1 is lost"),
+    "more out than Events tell of": (
+        [node("a", 4, 0), APP, told("DeviceCordoned", "g0")],
+        "cordoned unavailable",
+        "the plugin has stopped",
+    ),
+    "a plugin's pod that has just been deleted": (
+        [node("a", 2, 0), node("b", 1), plugin("b"), pod("x", ONE, on="b"), APP],
+        "plugin-not-running all-held",
+        "no pod of the DaemonSet system/vendor-plugin",
+    ),
+    "a surge update": (
+        [node("a", 1, 0), APP, plugin("a"), plugin("a", "ContainerCreating"), told("DeviceUnhealthy", "g0")],
+        "unhealthy",
+        "g0",
+    ),
+    "sick, beside some crashing plugin": (
+        [node("a", 1, 0), APP, plugin("a"), plugin("a", "Error", "nic"), told("DeviceUnhealthy", "g0")],
+        "unhealthy plugin-not-running",
+        "g0",
+    ),
     "one out and one held": ([node("a", 2, 1), APP, pod("x", ONE, on="a")], "unavailable all-held", "default/x"),
     "a crashing plugin": (
         [node("a", 2, 0), APP, plugin("a", "CrashLoopBackOff")],
@@ -127,11 +189,11 @@ CASES = {
         "a: 2 of 2 out",
     ),
     "a plugin long gone": ([node("a", 0), APP], "plugin-not-running", "capacity is 0 on a"),
-    "a plugin that finds none": ([node("a", 0), plugin("a"), APP], "no-node-has-it", "offers none"),
+    "a plugin that finds none": ([node("a", 0), plugin("a"), APP], "no-node-has-it", "vendor-plugin-a runs"),
     "nodes without the hardware": ([node("a", 1), node("b", 0), APP, pod("x", ONE, on="a")], "all-held", "default/x"),
     "unplugged": ([node("a", 0), plugin("a"), APP, told("DeviceLost", "g0")], "lost", "a: g0 is lost"),
-    "another vendor's, and the own plugin down": (
-        [node(), plugin("a", "Error"), pod(limits={"vendor.io/gpu": 1})],
+    "a near miss, and a plugin down": (
+        [node(), plugin("a", "Error"), pod(limits={"example.com/gpus": 1})],
         "misspelt plugin-not-running",
         "vendor-plugin-a",
     ),
@@ -151,7 +213,7 @@ CASES = {
             pod(limits=ONE, tolerations=[TAINT], affinity=AFFINITY, said="1 Insufficient memory. preemption: no"),
         ],
         "not-devices",
-        "free on a. What keeps it waiting is not about devices. The scheduler says: 1 Insufficient memory. What",
+        "The scheduler says: 1 Insufficient memory. Its devices are free on a. What keeps it waiting is not",
     ),
     "a gate": ([node(), pod(limits=ONE, schedulingGates=[{"name": "queue"}])], "not-devices", "gate queue"),
     "apart": (
@@ -188,7 +250,57 @@ CASES = {
         "scheduler",
     ),
     "DRA, withheld": ([*DRA, devices(), told("DeviceWithheld", "gpu-0 (x/a)"), *asking()], "withheld", "x/a"),
-    "DRA, sick with no slice": ([*DRA, told("DeviceUnhealthy", "gpu-0"), *asking()], "unhealthy", "gpu-0"),
+    "DRA, sick and withdrawn": (
+        [*DRA, devices(), told("DeviceUnhealthy", "gpu-0"), *asking()],
+        "unhealthy",
+        "gpu-0 is",
+    ),
+    "DRA, withdrawn, of some class": (
+        [*DRA, device_class("nic"), devices(), told("DeviceCordoned", "gpu-0"), *asking()],
+        "cordoned",
+        "gpu-0 (perhaps of another kind) is",
+    ),
+    "DRA, old news of a driver that has stopped": (
+        [*DRA, told("DeviceUnhealthy", "gpu-0"), *asking()],
+        "plugin-not-running",
+        "ResourceSlice",
+    ),
+    "DRA, stopped on one node": (
+        [*DRA, node("b", None), held(), devices(device(taint="t"), on="b"), *asking()],
+        "tainted plugin-not-running",
+        "a: claims hold its devices",
+    ),
+    "DRA, the reason of a replica": (
+        [
+            *(*DRA, *asking(), told("DeviceCordoned", "usb-A1 (flaky)")),
+            devices(device("x", f"{DRIVER}/cordoned", attributes={"parent": {"string": dns_label("usb-A1")}})),
+        ],
+        "cordoned",
+        "1 of 1 out: usb-A1 is cordoned: flaky",
+    ),
+    "DRA, a new ID": (
+        [
+            *(*DRA, devices(device(taint=f"{DRIVER}/health")), held(), *asking()),
+            *(told("DeviceLost", "gpu-0"), told("DeviceWithheld", "new (it waits for x/a (gpu-0 of p))")),
+        ],
+        "withheld all-held",
+        "gpu-0 is withheld: it is the earlier ID",
+    ),
+    "DRA, an administrator's taint": (
+        [*DRA, devices(device()), taint_rule({"pool": "a"}), taint_rule(None), *asking()],
+        "tainted",
+        "gpu-0 is tainted: team=ml, by the DeviceTaintRule drain What",
+    ),
+    "DRA, a rule for others": (
+        [*DRA, devices(device()), taint_rule({"pool": "b"}), *asking()],
+        "not-devices",
+        "scheduler",
+    ),
+    "DRA, an attribute that only some have": (
+        [*DRA, devices(device()), pod(claim="mine", said="selector #0: CEL runtime error: no such key"), claim()],
+        "no-match",
+        "has()",
+    ),
     "DRA, another model": (
         [*DRA, devices(device()), *asking(selectors=cel(f"{MODEL} == 'H100'"))],
         "no-match",
@@ -254,6 +366,26 @@ CASES = {
     "prepare failed": (unprepared("rpc error: code = Unknown desc = no fw"), "prepare-failed", "no fw"),
     "the driver is away": (unprepared(f"DRA driver {DRIVER} is not registered"), "plugin-not-running", "on a"),
     "prepared since": (unprepared("no fw", "ImagePullBackOff"), "not-devices", "app: ImagePullBackOff"),
+    "prepared since, and pulling": (
+        [*unprepared("no fw"), event("Pulling", "", about="app", kind="Pod")],
+        "not-devices",
+        "not running",
+    ),
+    "not prepared after a reboot": (
+        [pod(claim="mine", on="a", status=ended("Unknown")), *unprepared("driver is not registered")],
+        "plugin-not-running",
+        "on a",
+    ),
+    "a program that speaks of CDI": (
+        [node(), pod(limits=ONE, on="a", status=ended("Error", "no CDI here"))],
+        "not-devices",
+        "no CDI here",
+    ),
+    "running on a withdrawn device": (
+        [*DRA, devices(), told("DeviceLost", "gpu-0"), pod(claim="mine", on="a"), held(claim_name="mine")],
+        "lost",
+        "gpu-0 is lost",
+    ),
     "CDI is off": (
         [node(), pod(limits=ONE, on="a", status=waiting("CreateContainerError", "unresolvable CDI devices"))],
         "prepare-failed",

@@ -8,18 +8,23 @@ from kubeplug.model.text import counted
 
 _MOST_DETAILS = 5
 
+_WORDS_OF_MANY_VENDORS = ("gpu", "npu", "tpu", "fpga")
+
 ON_THE_NODE = "`kubeplug status` on the node"
 PLUGIN_HELP = (
     "Start the plugin on the node: see `kubectl describe pod` and `kubectl logs --previous` for its pod, and its "
     "DaemonSet's nodeSelector and tolerations. Under systemd, see `systemctl status kubeplug`."
 )
 OUTAGE_HELP = {
-    "unhealthy": f"Repair, reset or replug the device. Its plugin's log, or {ON_THE_NODE}, says what is wrong.",
+    "unhealthy": f"Repair, reset or replug the device. Its plugin's log says more, as does {ON_THE_NODE}.",
     "lost": "Plug the device in again, or see the node's kernel log for why it left.",
     "cordoned": "When the device is fit again, run `kubeplug uncordon ID` on its node.",
     "withheld": (f"A pod still has this hardware under an earlier ID or config. End that pod; {ON_THE_NODE} names it."),
-    "tainted": "Remove the device's taint, or give the request a toleration for it.",
-    "unavailable": f"The API server does not say why. The plugin's log does, and so does {ON_THE_NODE}.",
+    "tainted": "Remove the taint or its rule, or give the request a toleration for it.",
+    "unavailable": (
+        "The API server does not say why. See that the plugin runs, and read its log. If it is kubeplug, "
+        f"{ON_THE_NODE} says why."
+    ),
     "plugin-not-running": PLUGIN_HELP,
 }
 
@@ -40,9 +45,10 @@ def some_nodes(lines: Sequence[str]) -> list[str]:
 
 
 def near_miss(name: str, known: Iterable[str]) -> str | None:
-    """A name with a slip of the hand, or else with another domain, as `squat.ai/fuse` for `devic.es/fuse`.
+    """A name with a slip of the hand, a suffix, or another domain, as `squat.ai/fuse` for `devic.es/fuse`.
 
     The parts are compared apart: a long domain in common does not make `fpga` a slip for `gpu`.
+    Nor is one vendor's `gpu` a slip for another's.
     """
 
     def parts(text: str) -> tuple[str, str]:
@@ -52,11 +58,11 @@ def near_miss(name: str, known: Iterable[str]) -> str | None:
     def alike(left: str, right: str) -> bool:
         return sorted(left) == sorted(right) or bool(get_close_matches(left, [right], 1, 0.66))
 
+    def is_near(other: str) -> bool:
+        other_domain, other_own = parts(other)
+        if alike(domain.rsplit(".", 1)[0], other_domain.rsplit(".", 1)[0]):  # A `.com` in common says nothing.
+            return alike(own, other_own) or own.partition(".")[0] == other_own.partition(".")[0]
+        return own == other_own and not (domain and own in _WORDS_OF_MANY_VENDORS)
+
     domain, own = parts(name)
-    candidates = [
-        other
-        for other in known
-        if other != name
-        and (own == parts(other)[1] or (alike(own, parts(other)[1]) and alike(domain, parts(other)[0])))
-    ]
-    return next(iter(get_close_matches(name, candidates, 1, 0)), None)
+    return next(iter(get_close_matches(name, [each for each in known if each != name and is_near(each)], 1, 0)), None)

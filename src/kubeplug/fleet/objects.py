@@ -87,7 +87,11 @@ class PluginPod:
         phase = body.get("status", {}).get("phase", "Pending")
         trouble = stopped[0] if stopped else "" if phase == "Running" else phase
         owner = f"{metadata['namespace']}/{owners[0] if owners else 'kubeplug'}"
-        return cls(metadata["namespace"], metadata["name"], spec.get("nodeName") or _pinned_node(spec), owner, trouble)
+        node = spec.get("nodeName") or _pinned_node(required_nodes(spec))
+        return cls(metadata["namespace"], metadata["name"], node, owner, trouble)
+
+    def __str__(self) -> str:
+        return f"the pod {self.namespace}/{self.name} " + (f"is in {self.trouble}" if self.trouble else "runs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +121,7 @@ class Device:
             {bare(name): _attribute(value) for name, value in body.get("attributes", {}).items()},
             {name: amount(entry["value"]) for name, entry in capacity.items()},
             shares if body.get("allowMultipleAllocations") else None,
-            tuple(taint for taint in body.get("taints", ()) if taint["effect"] in ("NoSchedule", "NoExecute")),
+            tuple(body.get("taints", ())),
             tuple(pair for use in body.get("consumesCounters", ()) for pair in _counters(use["counterSet"], use)),
         )
 
@@ -169,6 +173,7 @@ class Share:
     holders: tuple[Holder, ...]
     consumed: Mapping[str, Fraction] | None
     """None if it has the whole device."""
+    node: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,11 +205,12 @@ class Fleet:
     classes: dict[str, DeviceClass] = field(default_factory=dict)
     slices: list[Slice] = field(default_factory=list)
     shares: dict[DeviceKey, list[Share]] = field(default_factory=dict)
+    taint_rules: dict[DeviceKey, list[Object]] = field(default_factory=dict)
+    """Taints by the devices that they are for. An empty part of the key stands for any."""
     events: dict[str, list[Event]] = field(default_factory=dict)
     """By node."""
     unread: dict[Kind, str] = field(default_factory=dict)
     """Why a kind is missing, wholly or in part."""
-    has_dra: bool = True
 
     def add_node(self, body: Object) -> None:
         self.nodes[body["metadata"]["name"]] = Node.of(body)
@@ -216,7 +222,7 @@ class Fleet:
         if plugin := PluginPod.of(body):
             self.plugins.setdefault(plugin.node, []).append(plugin)
         if node := spec.get("nodeName"):
-            for resource, count in extended_requests(spec).items():
+            for resource, count in plugin_requests(body).items():
                 holder = Holder(intern(metadata["namespace"]), metadata["name"], "deletionTimestamp" in metadata)
                 self.requests.setdefault((node, resource), []).append((holder, count))
 
@@ -230,10 +236,17 @@ class Fleet:
         namespace, users = intern(body["metadata"]["namespace"]), body.get("status", {}).get("reservedFor", ())
         names = [user["name"] for user in users] or [f"claim {body['metadata']['name']}"]
         holders = tuple(Holder(namespace, name) for name in names)
+        node = intern(_pinned_node(body.get("status", {}).get("allocation", {}).get("nodeSelector")))
         for key, result in allocated(body):
             if not result.get("adminAccess"):
                 consumed = quantities(result.get("consumedCapacity", {}), key[0]) if "shareID" in result else None
-                self.shares.setdefault(key, []).append(Share(holders, consumed))
+                self.shares.setdefault(key, []).append(Share(holders, consumed, node))
+
+    def add_taint_rule(self, body: Object) -> None:
+        chosen = body["spec"].get("deviceSelector")
+        if chosen is not None and chosen.keys() <= {"driver", "pool", "device"}:  # Up to 1.34 it could have CEL.
+            key = chosen.get("driver", ""), chosen.get("pool", ""), chosen.get("device", "")
+            self.taint_rules.setdefault(key, []).append(body["spec"]["taint"] | {"rule": body["metadata"]["name"]})
 
     def add_node_event(self, body: Object) -> None:
         if re.fullmatch("Device.*|ConfigRefused|Rebooted|Starting", body.get("reason", "")):
@@ -275,6 +288,13 @@ def extended_requests(spec: Object) -> Counter[str]:
     for container in spec.get("containers", ()):
         running.update(_container_requests(container))
     return running | peak
+
+
+def plugin_requests(pod: Object) -> dict[str, int]:
+    """The extended resources for which the scheduler has not made a claim."""
+    mappings = pod.get("status", {}).get("extendedResourceClaimStatus", {}).get("requestMappings", ())
+    claimed = {mapping["resourceName"] for mapping in mappings}
+    return {name: count for name, count in extended_requests(pod["spec"]).items() if name not in claimed}
 
 
 def allocated(claim: Object) -> Iterator[tuple[DeviceKey, Object]]:
@@ -331,7 +351,7 @@ def required_nodes(spec: Object) -> Object | None:
     return selector
 
 
-def _pinned_node(spec: Object) -> str:
-    """A DaemonSet names its pod's node in the affinity."""
-    terms = (required_nodes(spec) or {}).get("nodeSelectorTerms", ())
+def _pinned_node(selector: Object | None) -> str:
+    """The node that a DaemonSet has named for its pod, or the scheduler for a claim."""
+    terms = (selector or {}).get("nodeSelectorTerms", ())
     return next((name for term in terms for rule in term.get("matchFields", ()) for name in rule["values"]), "")

@@ -16,6 +16,7 @@ from kubeplug.fleet.objects import (
     DeviceClass,
     Fleet,
     Node,
+    Slice,
     condition,
     expressions,
     extended_requests,
@@ -24,6 +25,7 @@ from kubeplug.fleet.objects import (
 )
 from kubeplug.fleet.placement import matches, obstacle
 from kubeplug.fleet.stock import Stock, Stocktaker
+from kubeplug.model.dra_names import device_class_name
 from kubeplug.model.text import counted, name_some
 
 
@@ -67,6 +69,7 @@ class _Pending:
     def __init__(self, case: Case, fleet: Fleet) -> None:
         self._case, self._fleet, self._spec = case, fleet, case.pod["spec"]
         self._stocktaker = Stocktaker(fleet)
+        self._missing_pools = {(driver, node) for driver, node, _ in self._stocktaker.of_missing_pools()}
         self._unsure = False
         self._nodes = fleet.nodes
         if api.NODES in fleet.unread:
@@ -186,20 +189,27 @@ class _Pending:
                 stock = self._stocktaker.of_pool(
                     pool, devices, demand.tolerations, demand.capacity, demand.admin_access
                 )
+                stock += self._withdrawn(demand, pool)
                 node, reach = pool[0].node, pool[0].node_selector
                 nodes = [node] if node else [name for name, each in self._nodes.items() if matches(reach, each)]
-                for name in nodes if stock.total else ():
+                for name in nodes if stock.total or stock.outages else ():
                     stocks[name] += stock
-            for name in drivers:
-                for node in self._fleet.events.keys() - stocks.keys():  # A pool with no devices may have no slice.
-                    if not self._stocktaker.publishes(node, name) and (out := self._stocktaker.reported(node, name)):
-                        stocks[node] = Stock(total=len(out), out=len(out), outages=out)
         for name, each in self._nodes.items() if demand.is_resource else ():
             if each.allocatable.get(demand.name) or (demand.name in each.capacity and name not in stocks):
                 stock = self._stocktaker.of_resource(each, demand.name)
                 if stock.total or stock.outages:
                     stocks[name] = stock
         return {name: stocks[name] for name in sorted(stocks) if name in self._nodes}
+
+    def _withdrawn(self, demand: _Demand, pool: Sequence[Slice]) -> Stock:
+        """Those that Events tell of. Nothing shows their attributes, so the request may not select them."""
+        stock = self._stocktaker.withdrawn(pool)
+        if not (told := [outage for outage in stock.outages if outage.state != "unavailable"]):
+            return Stock()
+        named = [selectors.drivers_named(each.selectors) for each in self._fleet.classes.values()]
+        uncertain = bool(demand.selectors or demand.capacity) or sum(pool[0].driver in each for each in named) > 1
+        out = sum(outage.state != "lost" for outage in told)
+        return Stock(total=out, out=out, outages=[replace(outage, uncertain=uncertain) for outage in told])
 
     def _shortage(self, demand: _Demand, stocks: Mapping[str, Stock]) -> Iterator[Finding]:
         within_reach = {node: stock for node, stock in stocks.items() if node not in self._obstacles}
@@ -209,14 +219,17 @@ class _Pending:
             return
         held, outages = [], defaultdict[str, list[str]](list)
         large_enough = {
-            node: stock for node, stock in within_reach.items() if stock.total >= demand.needs(stock) or not stock.total
+            node: stock
+            for node, stock in within_reach.items()
+            if stock.total + sum(each.state == "lost" for each in stock.outages) >= demand.needs(stock)
+            or not stock.total
         }
         for node, stock in large_enough.items():
             if stock.held and stock.total:
                 held.append(f"{node}: {stock.held} of {stock.total} held by {name_some(stock.holder_names())}")
             for state in dict.fromkeys(outage.state for outage in stock.outages):
                 told = [str(outage) for outage in stock.outages if outage.state == state]
-                share = f"{stock.out} of {stock.total} out: " if stock.total else ""
+                share = f"{stock.out} of {stock.total} out: " if stock.out else ""
                 outages[state].append(f"{node}: {share}{name_some(told, separator='; ')}")
         for state, lines in outages.items():
             summary = f"Devices of {demand} are {state} on {counted(len(lines), 'node')}."
@@ -256,16 +269,17 @@ class _Pending:
         """For the nodes that the pod may use, and that offer nothing."""
         device_class = self._class_of(demand)
         names = (device_class and selectors.drivers_named(device_class.selectors)) or [demand.name]
-        servers = {owner for name in names for owner in self._stocktaker.servers(name)}
-        none_in_reach = stocks.keys() <= self._obstacles.keys() and api.PODS not in self._fleet.unread
-        lines = []
+        none_in_reach = stocks.keys() <= self._obstacles.keys()
+        stocktaker, lines = self._stocktaker, []
         for node in sorted(self._nodes.keys() - self._obstacles.keys() - stocks.keys()):
-            if any(self._stocktaker.publishes(node, name) for name in names):
+            if any(stocktaker.publishes(node, name) for name in names):
                 continue
-            if stopped := [outage for name in names for outage in self._stocktaker.stopped_plugins(node, name)]:
-                lines.append(f"{node}: {stopped[0].reason}")
-            elif none_in_reach and servers and not servers & {pod.owner for pod in self._fleet.plugins.get(node, ())}:
-                lines.append(f"{node}: no pod of the DaemonSet {name_some(sorted(servers), separator=' or ')}")
+            reasons = [outage.reason for name in names for outage in stocktaker.stopped_plugins(node, name)]
+            reasons += filter(None, (stocktaker.missing_plugin(node, name) for name in names if none_in_reach))
+            reasons += ["claims hold its devices, and it has no ResourceSlice"] * any(
+                (name, node) in self._missing_pools for name in names
+            )
+            lines += [f"{node}: {reason}" for reason in reasons[:1]]
         if lines:
             summary = f"A plugin that may serve {demand} is not running on {counted(len(lines), 'node')}."
             yield Finding("plugin-not-running", summary, PLUGIN_HELP, some_nodes(lines))
@@ -273,7 +287,9 @@ class _Pending:
     def _nowhere(self, demand: _Demand, absent: Sequence[Finding]) -> Iterator[Finding]:
         fleet, device_class = self._fleet, self._class_of(demand)
         refusals = [f"{node}: {text}" for node in fleet.events if (text := self._stocktaker.refused_config(node))]
-        look = f"On a node with the hardware, see whether the plugin runs; {ON_THE_NODE} says what it finds."
+        look = (
+            f"On a node with the hardware, see whether the plugin runs, and what it finds: its log, or {ON_THE_NODE}."
+        )
         if device_class:
             devices = [device for pool in self._stocktaker.pools for each in pool for device in each.devices]
             in_class = [each for each in devices if selectors.selects(device_class.selectors, each) is not False]
@@ -291,34 +307,39 @@ class _Pending:
                 )
             yield from absent
             return
-        resources = {name for node in fleet.nodes.values() for name in node.capacity}
+        yield from self._unknown_name(demand, absent, look, refusals)
+
+    def _unknown_name(
+        self, demand: _Demand, absent: Sequence[Finding], look: str, refusals: Sequence[str]
+    ) -> Iterator[Finding]:
+        """For a class that does not exist, and a resource that no class and no device plugin offers."""
+        fleet = self._fleet
+        resources = {name for node in fleet.nodes.values() for name, count in node.capacity.items() if count}
         resources |= {each.extended_resource for each in fleet.classes.values()} - {""}
         known = sorted(resources if demand.is_resource else fleet.classes)
         if demand.name.startswith(CLASS_RESOURCE_PREFIX):
             known = [CLASS_RESOURCE_PREFIX + name for name in sorted(fleet.classes)]
         summary = f"No node has {demand}." if demand.is_resource else f"There is no DeviceClass {demand.name}."
         details = [f"The cluster has {name_some(known, 10)}."] if known else []
-        domain, _, own = demand.name.partition("/")
+        twin, near = device_class_name(demand.name), near_miss(demand.name, known)
         emptied = [name for name, node in fleet.nodes.items() if demand.name in node.capacity]
-        if emptied and f"{own}.{domain}" not in fleet.classes:
-            details = [f"Its capacity is 0 on {name_some(emptied, 3)}.", *some_nodes(refusals)]
-            if any(node in fleet.plugins for node in emptied):
-                yield Finding("no-node-has-it", f"{summary} A plugin runs, and offers none.", look, details)
-            else:
-                summary += " Its plugin is not running any more, or finds no device."
-                yield Finding("plugin-not-running", summary, PLUGIN_HELP, details)
-        elif not emptied and (near := near_miss(demand.name, known)):
+        if demand.is_resource and twin in fleet.classes:
+            fix = f"Ask through a claim for the class {twin}, or set its extendedResourceName (DRAExtendedResource)."
+            yield Finding("no-node-has-it", f"{summary} Such devices are served through DRA.", fix)
+        elif emptied:  # The kubelet never forgets a resource.
+            pods = [f"{node}: {pod}" for node in emptied for pod in fleet.plugins.get(node, ())]
+            details = [f"Its capacity is 0 on {name_some(emptied, 3)}.", *details, *pods[:3], *some_nodes(refusals)]
+            summary += " Its plugin has stopped, finds no device, or now offers another name"
+            summary += f", such as {near}." if near else "."
+            yield Finding("no-node-has-it" if pods else "plugin-not-running", summary, look, details)
+        elif near:
             where = "the pod's resources" if demand.is_resource else "the claim or its template, and create that anew"
-            yield Finding("misspelt", f"{summary} Did you mean {near}?", f"Ask for {near} in {where}.")
-            yield from (
-                absent if demand.is_resource else ()
-            )  # The name may be right, and the near miss another vendor's.
+            fix = f"Ask for {near} in {where}. If the name is right, install its plugin or driver."
+            yield Finding("misspelt", f"{summary} Did you mean {near}?", fix)
+            yield from absent if demand.is_resource else ()
         elif not demand.is_resource:
             fix = "Install the driver's classes (`kubeplug classes` prints kubeplug's), or name one that exists."
             yield Finding("no-class", summary, fix, details)
-        elif (twin := f"{own}.{domain}") in fleet.classes:
-            fix = f"Ask through a claim for the class {twin}, or set its extendedResourceName (DRAExtendedResource)."
-            yield Finding("no-node-has-it", f"{summary} Such devices are served through DRA.", fix)
         elif api.DEVICE_CLASSES in fleet.unread:
             yield Finding("no-node-has-it", f"{summary} A DeviceClass may stand behind it.", look, details)
         else:
@@ -330,10 +351,13 @@ class _Pending:
             name = self._spec.get("schedulerName", "default-scheduler")
             summary = "No scheduler has looked at the pod yet, which is not about devices."
             return Finding("not-devices", summary, f"If this lasts, check that the scheduler {name} is running.")
-        details = [f"The scheduler says: {said}"]
+        if "CEL runtime error" in said:
+            summary = "A selector fails on one of the devices, and the scheduler then gives up on the pod."
+            fix = "Guard an attribute that only some devices have with has(), and create the claim anew."
+            return Finding("no-match", summary, fix)
         names = [re.escape(f"Insufficient {each[0].name}") for each in choices]
         about_devices = re.search("|".join([*names, "(?i:resourceclaim|allocate all claims|device ?class|CEL )"]), said)
-        blind = self._fleet.unread.keys() - {api.EVENTS}
+        blind = self._fleet.unread.keys() - {api.EVENTS, api.DEVICE_TAINT_RULES}
         other = re.search(
             r"Insufficient (cpu|memory|ephemeral|hugepages)|Too many pods|(?i:volume)|ports|pod a|spread", said
         )
@@ -343,16 +367,15 @@ class _Pending:
             )
             lead = has if choices or self._spec.get("resourceClaims") else "The pod asks for no device. "
             fix = "Mend what the scheduler names, such as CPU, memory or a volume."
-            return Finding("not-devices", f"{lead}What keeps it waiting is not about devices.", fix, details)
+            return Finding("not-devices", f"{lead}What keeps it waiting is not about devices.", fix)
         if blind:
             summary = "The scheduler finds too few devices, and your rights do not show why. Others may hold them."
-            return Finding("unknown", summary, "Ask again with the rights that the notes name.", details)
+            return Finding("unknown", summary, "Ask again with the rights that the notes name.")
         summary = f"Enough devices look free on {name_some(open_nodes, 3)}, but the scheduler has not taken them."
-        if self._unsure:
-            details.append("A selector uses CEL that `why` cannot evaluate, so it counted as a match.")
+        details = ["A selector uses CEL that `why` cannot evaluate, so it counted as a match."] * self._unsure
         fix = (
             "If they have only just come free, wait. Otherwise check the claim's selectors and constraints against "
-            "`kubectl get resourceslices -o yaml`, any DeviceTaintRule, and pods of higher priority that wait too."
+            "`kubectl get resourceslices -o yaml`, and pods of higher priority that wait too."
         )
         return Finding("unknown", summary, fix, details)
 

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.findings import ON_THE_NODE, OUTAGE_HELP, PLUGIN_HELP, Finding
-from kubeplug.fleet.objects import Case, Fleet, allocated, extended_requests, in_order
-from kubeplug.fleet.placement import untolerated
-from kubeplug.fleet.stock import Stocktaker, describe_plugin, outage_of
+from kubeplug.fleet.objects import Case, Fleet, allocated, extended_requests, in_order, plugin_requests
+from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.text import name_some
 
 # The kubelet's and the runtimes' words.
 _NO_PLUGIN_YET = re.compile("no healthy devices present|unregistered device|previously allocated devices")
 _NO_DRIVER = re.compile("not registered|not found in the list of registered|connection (refused|error)")
 _BAD_EDITS = re.compile("CDI|PreStartContainer|device (node|information)|generate spec.*/dev/|nvidia-container")
+_NOT_STARTED = re.compile("(Container|Start|Hook).*Error|ContainerCannotRun")  # Other messages are the program's own.
+_AFTER_PREPARE = re.compile("Pull|Created|Started|BackOff|Failed$|FailedCreatePodSandBox")
+_UNPREPARED = "FailedPrepareDynamicResources"
 _NOT_YET = ("ContainerCreating", "PodInitializing")
 
 _REPLACE = "A rejected pod is never tried again: delete it, and create it anew if no controller does."
@@ -33,7 +35,7 @@ def explain_placed(case: Case, fleet: Fleet) -> list[Finding]:
     found = [*_unprepared(case, fleet), *_unused_claims(spec), *_sick(case, fleet)]
     if found:
         return found
-    has = [f"{count} of {resource}" for resource, count in extended_requests(spec).items()]
+    has = [f"{count} of {resource}" for resource, count in plugin_requests(case.pod).items()]
     has += ["/".join(key) for claim in case.claims.values() for key, _ in allocated(claim)]
     details = [f"It has {name_some(has, 10)}."] if has else []
     node = fleet.nodes.get(spec["nodeName"])
@@ -41,9 +43,7 @@ def explain_placed(case: Case, fleet: Fleet) -> list[Finding]:
         summary = f"The pod's node {node.name} is not ready, which is not about devices."
         return [Finding("not-devices", summary, f"See `kubectl describe node {node.name}`.", details)]
     if "deletionTimestamp" in case.pod["metadata"]:
-        details += [
-            f"{each.node}: {describe_plugin(each)}" for each in fleet.plugins.get(spec["nodeName"], ()) if each.trouble
-        ]
+        details += _stopped_plugins(fleet, spec["nodeName"])
         fix = (
             "If this lasts, see that its DRA driver runs, and read its log: the kubelet waits for it to release claims."
         )
@@ -53,6 +53,10 @@ def explain_placed(case: Case, fleet: Fleet) -> list[Finding]:
         return [Finding("not-devices", summary, "See `kubectl describe pod` and `kubectl logs`.", details + troubles)]
     fix = f"Nothing, if they work. After a replug a container keeps the old device node, which {ON_THE_NODE} shows."
     return [Finding("none", "The pod is running, and has its devices.", fix, details)]
+
+
+def _stopped_plugins(fleet: Fleet, node: str) -> list[str]:
+    return [f"{node}: {pod}" for pod in fleet.plugins.get(node, ()) if pod.trouble]
 
 
 def _containers(pod: Object) -> list[Object]:
@@ -106,19 +110,22 @@ def _rejected(case: Case, fleet: Fleet) -> Finding:
 
 def _unprepared(case: Case, fleet: Fleet) -> Iterator[Finding]:
     node, containers = case.pod["spec"]["nodeName"], _containers(case.pod)
-    failures = [each.message for each in in_order(case.events) if each.reason == "FailedPrepareDynamicResources"]
-    # The Event outlives the failure, so it counts only while no container has got any further.
-    if failures and all(each.get("state", {}).get("waiting", {}).get("reason") in _NOT_YET for each in containers):
+    steps = [each for each in in_order(case.events) if each.reason == _UNPREPARED or _AFTER_PREPARE.match(each.reason)]
+    failures = [each.message for each in steps[-1:] if each.reason == _UNPREPARED]
+    # The Event outlives the failure, so it counts only while the pod has got no further. A reboot ends containers.
+    states = [(kind, state.get("reason")) for each in containers for kind, state in each.get("state", {}).items()]
+    if failures and all(kind == "terminated" or reason in _NOT_YET for kind, reason in states):
         details = [f"The kubelet says: {failures[-1]}"]
         if _NO_DRIVER.search(failures[-1]) and not re.search("code = (?!Unavailable)|for claim", failures[-1]):
-            details += [f"{node}: {describe_plugin(pod)}" for pod in fleet.plugins.get(node, ()) if pod.trouble]
+            details += _stopped_plugins(fleet, node)
             yield Finding("plugin-not-running", f"The DRA driver is not running on {node}.", PLUGIN_HELP, details)
         else:
             fix = f"Mend what the message names; the driver's log on {node} has more. The kubelet retries within 90 s."
             yield Finding("prepare-failed", f"The driver on {node} failed to prepare the claim.", fix, details)
     stopped = [each for each in containers if "running" not in each.get("state", {})]
-    states = [state for each in stopped for key in ("state", "lastState") for state in each.get(key, {}).values()]
-    if messages := [state["message"] for state in states if _BAD_EDITS.search(state.get("message", ""))]:
+    ends = [state for each in stopped for key in ("state", "lastState") for state in each.get(key, {}).values()]
+    refusals = [state.get("message", "") for state in ends if _NOT_STARTED.search(state.get("reason", ""))]
+    if messages := list(filter(_BAD_EDITS.search, refusals)):
         fix = "Check that the device exists on the node, that the runtime has CDI on, and reads the plugin's --cdi-dir."
         summary = f"The runtime on {node} cannot put the device into the container."
         yield Finding("prepare-failed", summary, fix, [f"It says: {messages[0]}"])
@@ -135,14 +142,13 @@ def _unused_claims(spec: Object) -> Iterator[Finding]:
 def _sick(case: Case, fleet: Fleet) -> Iterator[Finding]:
     mine = {key: result for claim in case.claims.values() for key, result in allocated(claim)}
     stocktaker = Stocktaker(fleet)
-    outages = [
-        outage_of(device, taint, stocktaker.reported(found.node, found.driver))
-        for pool in stocktaker.pools
-        for found in pool
-        for device in found.devices
-        if device.key in mine
-        for taint in untolerated(device.taints, mine[device.key].get("tolerations", ()))
-    ]
+    node, outages = case.pod["spec"]["nodeName"], []
+    published = {device.key: device for pool in stocktaker.pools for each in pool for device in each.devices}
+    for key, result in mine.items():
+        if key in published:
+            outages += stocktaker.outages_of(published[key], node, result.get("tolerations", ()))
+        elif stocktaker.publishes(node, key[0]):
+            outages += [outage for outage in stocktaker.reported(node, key[0]) if outage.is_named(key[2])]
     by_state = {each.state: [str(other) for other in outages if other.state == each.state] for each in outages}
     unhealthy = [
         f"{item['resourceID']} is unhealthy" + (f": {item['message']}" if item.get("message") else "")
@@ -151,6 +157,12 @@ def _sick(case: Case, fleet: Fleet) -> Iterator[Finding]:
         for item in entry.get("resources", ())
         if item.get("health") == "Unhealthy"
     ]
-    for state, lines in (({"unhealthy": unhealthy} if unhealthy else {}) | by_state).items():
+    if unhealthy and not by_state.keys() & {"lost", "withheld"}:  # The kubelet calls those unhealthy too.
+        by_state.setdefault("unhealthy", unhealthy)
+    for state, lines in by_state.items():
+        if state in ("cordoned", "withheld"):
+            summary = f"The pod keeps a device that is {state}. No other pod gets it."
+            yield Finding(state, summary, "Nothing, for this pod. Delete it to give the device up.", lines)
+            continue
         fix = f"{OUTAGE_HELP[state]} Or delete the pod, so that the next one gets another."
         yield Finding(state, f"The pod has a device that is {state}.", fix, lines)

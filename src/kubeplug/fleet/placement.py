@@ -44,7 +44,7 @@ def untolerated(taints: Iterable[Object], tolerations: Iterable[Object]) -> list
     return [
         taint
         for taint in taints
-        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in tolerations)
+        if taint["effect"] in ("NoSchedule", "NoExecute") and not any(_tolerates(each, taint) for each in tolerations)
     ]
 
 

@@ -38,9 +38,7 @@ async def read_fleet(browser: Browser, namespace: str) -> Fleet:
     reader = _Reader(browser, namespace)
     await reader.read(api.DEVICE_CLASSES, reader.fleet.add_class)  # Alone, so that a credential helper runs once.
     await _together(*reader.everything())
-    if {api.NODES, api.RESOURCE_SLICES} <= reader.fleet.unread.keys() or (
-        api.NODES in reader.fleet.unread and not reader.fleet.has_dra
-    ):
+    if api.NODES in reader.fleet.unread and not reader.fleet.slices:
         raise KubeplugError(
             "; ".join(reader.fleet.unread.values()) + "; ask for these rights, or use another --context"
         )
@@ -94,10 +92,15 @@ class _Reader:
         reads = [
             self.read(api.NODES, fleet.add_node, fields=on_node("metadata.name")),
             self.read(api.PODS, fleet.add_pod, fields=on_node("spec.nodeName")),
-            self.read(api.RESOURCE_SLICES, fleet.add_slice, fields=on_node("spec.nodeName")),
+            self._read_devices(on_node("spec.nodeName")),
             self.read(api.EVENTS, fleet.add_node_event, "default", about_nodes),
         ]
         return reads if node else [*reads, self.read(api.RESOURCE_CLAIMS, fleet.add_claim)]
+
+    async def _read_devices(self, fields: Fields) -> None:
+        await self.read(api.RESOURCE_SLICES, self.fleet.add_slice, fields=fields)
+        if self.fleet.slices:
+            await self.read(api.DEVICE_TAINT_RULES, self.fleet.add_taint_rule)
 
     async def read(
         self, kind: Kind, keep: Callable[[Object], None], namespace: str | None = None, fields: Fields | None = None
@@ -108,7 +111,6 @@ class _Reader:
         except api.NotServed:
             if not kind.group:
                 raise KubeplugError(f"the server has no {kind}, so it is no API server; check its URL") from None
-            self.fleet.has_dra = False
         except api.Forbidden as error:
             if not error.rule:
                 raise
@@ -145,5 +147,5 @@ async def _get_pod(browser: Browser, namespace: str, name: str) -> Object:
         with suppress(api.ApiError):
             names = [] if near else await names_of(browser, api.PODS, namespace)
             near = near or [found for found in names if found.startswith(name)] or get_close_matches(name, names, 1)
-        fix = f"did you mean {near[0]}?" if near else "check its name, and -n"
+        fix = f"did you mean {near[0]}?" if near else "check its name and -n, or the events of what should create it"
         raise KubeplugError(f"there is no pod {name!r} in the namespace {namespace}; {fix}") from None

@@ -9,7 +9,6 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -35,9 +34,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "contains": str.__contains__,
     "lowerAscii": str.lower,
     "upperAscii": str.upper,
-    "compareTo": lambda left, right: (Fraction(left) > right) - (Fraction(left) < right),
-    "isGreaterThan": lambda left, right: Fraction(left) > right,
-    "isLessThan": lambda left, right: Fraction(left) < right,
+    "compareTo": lambda left, right: (left > right) - (left < right),
+    "isGreaterThan": operator.gt,
+    "isLessThan": operator.lt,
 }
 
 

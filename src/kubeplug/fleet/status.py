@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object
-from kubeplug.fleet.lines import WIDTH, wrapped
+from kubeplug.fleet.lines import WIDTH, print_lines, wrapped
 from kubeplug.fleet.objects import Fleet
 from kubeplug.fleet.reading import ask, read_fleet
-from kubeplug.fleet.stock import Stock, Stocktaker, describe_plugin
+from kubeplug.fleet.stock import Stock, Stocktaker
 from kubeplug.model.text import counted, name_some, printable
 
 _COUNTS = ("total", "held", "free", "out")
@@ -33,7 +33,7 @@ def show_cluster_status(
     if output == "json":
         print(json.dumps({"resources": [_as_json(row, fleet) for row in rows], "notes": notes}, indent=2))
     else:
-        print("\n".join([*_lines(rows, fleet), *(wrapped(note, "note: ") for note in notes)]))
+        print_lines([*_lines(rows, fleet), *(wrapped(note, "note: ") for note in notes)])
 
 
 def _rows(fleet: Fleet, stocktaker: Stocktaker) -> list[_Row]:
@@ -41,11 +41,13 @@ def _rows(fleet: Fleet, stocktaker: Stocktaker) -> list[_Row]:
     for node in fleet.nodes.values():
         for resource in node.capacity:
             stock = stocktaker.of_resource(node, resource)
-            if stock.total or stock.held or stocktaker.stopped_plugins(node.name, resource):
+            if stock.total or stock.held or stock.outages:
                 stocks[resource, "device-plugin", node.name] = stock
     for pool in stocktaker.pools:
         devices = [device for found in pool for device in found.devices]
-        stocks[pool[0].driver, "dra", pool[0].node] += stocktaker.of_pool(pool, devices)
+        stocks[pool[0].driver, "dra", pool[0].node] += stocktaker.of_pool(pool, devices) + stocktaker.withdrawn(pool)
+    for driver, name, stock in stocktaker.of_missing_pools():
+        stocks[driver, "dra", name] += stock
     return [(*key, stocks[key]) for key in sorted(stocks)]
 
 
@@ -54,7 +56,7 @@ def _notes(fleet: Fleet, stocktaker: Stocktaker) -> Iterator[str]:
         effect = "more may be held than is shown" if kind in (api.PODS, api.RESOURCE_CLAIMS) else "this is incomplete"
         yield f"{note}, so {effect}"
     for node, pods in sorted(fleet.plugins.items()):
-        yield from (f"{node}: a plugin is not running: {describe_plugin(pod)}" for pod in pods if pod.trouble)
+        yield from (f"{node}: a plugin is not running: {pod}" for pod in pods if pod.trouble)
     for node in sorted(fleet.events):
         if refusal := stocktaker.refused_config(node):
             yield f"{node}: {refusal}"

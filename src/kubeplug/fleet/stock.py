@@ -1,35 +1,18 @@
 """Counts a node's devices as the scheduler does: how many are free, who has the rest, and why any are out."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import product
 
-from kubeplug.cluster.api import Object
-from kubeplug.fleet.objects import Device, Fleet, Holder, Node, PluginPod, Slice, in_order, quantities
+from kubeplug.cluster.api import PODS, RESOURCE_SLICES, Object
+from kubeplug.fleet.objects import Device, Fleet, Holder, Node, Slice, in_order, quantities
+from kubeplug.fleet.outages import Outage, of_taint, reported_in
 from kubeplug.fleet.placement import untolerated
+from kubeplug.model.text import name_some
 
-_STATES = {
-    "DeviceUnhealthy": "unhealthy",
-    "DeviceHealthUnknown": "unhealthy",
-    "DeviceLost": "lost",
-    "DeviceWithheld": "withheld",
-    "DeviceCordoned": "cordoned",
-}
-_TAINTS = {"health": "unhealthy", "cordoned": "cordoned"}
-
-
-@dataclass(frozen=True, slots=True)
-class Outage:
-    state: str
-    """A key of `findings.OUTAGE_HELP`. It is `unavailable` where nothing says why."""
-    device: str = ""
-    reason: str = ""
-
-    def __str__(self) -> str:
-        state = {"plugin-not-running": "the plugin is not running"}.get(self.state, self.state)
-        return (f"{self.device} is {state}" if self.device else state) + (f": {self.reason}" if self.reason else "")
+_NO_WORD = "unhealthy, cordoned or withheld"
 
 
 @dataclass(slots=True)
@@ -60,6 +43,10 @@ class Stocktaker:
         self._fleet = fleet
         self._servers: dict[str, set[str]] = {}
         self._owners = {pod.owner for pods in fleet.plugins.values() for pod in pods if not pod.trouble}
+        self._reported = {node: reported_in(events) for node, events in fleet.events.items()}
+        self._held: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for driver, pool, name in fleet.shares:
+            self._held[driver, pool].append(name)
         pools: defaultdict[tuple[str, str], list[Slice]] = defaultdict(list)
         for found in fleet.slices:
             pools[found.driver, found.pool].append(found)
@@ -77,15 +64,38 @@ class Stocktaker:
         holders = self._fleet.requests.get((node.name, resource), [])
         held = sum(count for _, count in holders)
         stock = Stock(total, held, max(0, usable - held), max(0, total - usable), list(holders))
-        if not usable and (stopped := self.stopped_plugins(node.name, resource)):
+        told = self._reported_of(node, resource)
+        stock.outages = [outage for outage in told if stock.out or outage.state == "lost"]
+        stopped = [] if usable else self.stopped_plugins(node.name, resource)
+        running = [pod for pod in self._fleet.plugins.get(node.name, ()) if not pod.trouble]
+        if stopped and not running:
             stock.outages = stopped
-        elif stock.out:
-            reported = [outage for outage in self.reported(node.name) if outage.state != "lost"]
-            unexplained = "unhealthy, cordoned or withheld" + ("" if usable else ", or the plugin has just stopped")
-            stock.outages = reported or self.reported(node.name) or [Outage("unavailable", reason=unexplained)]
-        elif not total:  # So it is also on each node where the plugin runs and the hardware never was.
-            stock.outages = [outage for outage in self.reported(node.name) if outage.state == "lost"]
+        elif stock.out and not usable and not running and len(told) < stock.out:
+            if missing := self.missing_plugin(node.name, resource):
+                stock.outages = [Outage("plugin-not-running", reason=missing)]
+            else:  # It may run under systemd. The kubelet keeps a stopped plugin's capacity for five minutes.
+                stock.outages.append(Outage("unavailable", reason=f"the plugin has stopped, or they are {_NO_WORD}"))
+        elif stock.out and not told:
+            stock.outages = [*stopped, Outage("unavailable", reason=_NO_WORD)]
+        else:
+            stock.outages += stopped
         return stock
+
+    def _reported_of(self, node: Node, resource: str) -> list[Outage]:
+        """An Event names its driver and no resource. A driver's name mostly ends in its resources' domain."""
+        found = []
+        for driver, outages in self._reported.get(node.name, {}).items():
+            own = [name for name in node.capacity if f".{driver}".endswith("." + name.partition("/")[0])]
+            if self.publishes(node.name, driver) or resource not in (own := own or list(node.capacity)):
+                continue
+            short = [name for name in own if node.allocatable.get(name, 0) < node.capacity[name]]
+            emptied = [name for name in own if not node.capacity[name]]
+            for outage in outages:
+                # A lost device stays in the capacity only while a pod holds it.
+                suspects = (short + emptied or own) if outage.state == "lost" else short
+                if resource in suspects and (len(suspects) == 1 or resource in short + emptied):
+                    found.append(replace(outage, uncertain=len(suspects) > 1))
+        return found
 
     def of_pool(
         self,
@@ -97,7 +107,6 @@ class Stocktaker:
     ) -> Stock:
         """Under DRA, for some of a pool's devices and what a request brings and wants."""
         first, stock, shares = pool[0], Stock(), self._fleet.shares
-        reported = self.reported(first.node, first.driver)
         wanted = quantities(capacity or {}, first.driver)
         left: defaultdict[str, Fraction] = defaultdict(Fraction, [pair for each in pool for pair in each.counters])
         in_use = [device for each in pool for device in each.devices if device.counters and device.key in shares]
@@ -116,36 +125,53 @@ class Stocktaker:
                         stock.holders += [entry for entry in entries if entry not in stock.holders]
             stock.holders += [(holder, name) for holder in holders if (holder, name) not in stock.holders]
             stock.held += bool(holders) or blocked
-            if taints := untolerated(device.taints, tolerations):
+            if outages := self.outages_of(device, first.node, tolerations):
                 stock.out += 1
-                stock.outages += [outage_of(device, taint, reported) for taint in taints]
+                stock.outages += outages
             elif admin_access or not blocked:
                 stock.free += 1
-        # What kubeplug withholds is in no slice, and without the taints gate neither is what is sick or cordoned.
-        tainted = any(device.taints for each in pool for device in each.devices)
-        published = {device.key[2] for each in pool for device in each.devices}
-        absent = [
-            outage
-            for outage in reported
-            if outage.device not in published and (outage.state in ("withheld", "lost") or not tainted)
-        ]
-        stock += Stock(total=len(absent), out=len(absent), outages=absent)
         if len(pool) != first.slices_in_pool:
             reason = f"the pool has {len(pool)} of its {first.slices_in_pool} ResourceSlices"
             stock.free, stock.out = 0, stock.total
             stock.outages.append(Outage("unavailable", reason=reason))
         return stock
 
-    def reported(self, node: str, driver: str | None = None) -> list[Outage]:
-        """The devices that are out of service by the last Event about each. Events last an hour, by default."""
-        latest: dict[tuple[str, str], Outage | None] = {}
-        for event in in_order(self._fleet.events.get(node, ())):
-            is_ours = event.source == driver if driver else event.source not in self._drivers.get(node, ())
-            if is_ours and (told := re.fullmatch(r"\S+: now [^:]+: (.+)", event.message, re.DOTALL)):
-                state = _STATES.get(event.reason)
-                for device, reason in _listed(told[1]):
-                    latest[event.source, device] = Outage(state, device, reason) if state else None
-        return list(filter(None, latest.values()))
+    def withdrawn(self, pool: Sequence[Slice]) -> Stock:
+        """What is in no slice: what kubeplug withholds, and without the taints gate what is sick or cordoned."""
+        first, stock = pool[0], Stock()
+        told, held = self.reported(first.node, first.driver), self._held.get((first.driver, first.pool), ())
+        devices = {device.key[2]: device for each in pool for device in each.devices}
+        stock.outages = [each for each in told if not any(each.is_about(device) for device in devices.values())]
+        for name in (name for name in held if name not in devices):
+            shares = self._fleet.shares[first.driver, first.pool, name]
+            stock.holders += [(holder, name) for share in shares for holder in share.holders]
+            stock.held += 1
+            if not any(each.is_named(name) for each in stock.outages):
+                stock.outages.append(Outage("unavailable", name, "it is held, and in no ResourceSlice"))
+        stock.total = stock.out = max(stock.held, sum(each.state != "lost" for each in stock.outages))
+        return stock
+
+    def of_missing_pools(self) -> Iterator[tuple[str, str, Stock]]:
+        """The driver, the node and what claims hold, where the kubelet has removed a stopped driver's slices."""
+        published = {(pool[0].driver, pool[0].pool) for pool in self.pools}
+        for (driver, pool), names in self._held.items() if RESOURCE_SLICES not in self._fleet.unread else ():
+            if (driver, pool) not in published:
+                shares = [(share, name) for name in names for share in self._fleet.shares[driver, pool, name]]
+                stock = Stock(total=len(names), held=len(names), out=len(names))
+                stock.holders = [(holder, name) for share, name in shares for holder in share.holders]
+                stock.outages = [Outage("plugin-not-running", reason="it has no ResourceSlice")]
+                yield driver, shares[0][0].node, stock
+
+    def outages_of(self, device: Device, node: str, tolerations: Sequence[Object]) -> list[Outage]:
+        """By the taints that its driver and DeviceTaintRules give it."""
+        rules = self._fleet.taint_rules
+        keys = product(*((part, "") for part in device.key)) if rules else ()
+        taints = [*device.taints, *(taint for a, b, c in keys for taint in rules.get((a, b, c), ()))]
+        told = self.reported(node, device.key[0])
+        return [of_taint(device, taint, told) for taint in untolerated(taints, tolerations)]
+
+    def reported(self, node: str, driver: str) -> Sequence[Outage]:
+        return self._reported.get(node, {}).get(driver, ())
 
     def publishes(self, node: str, driver: str) -> bool:
         return driver in self._drivers.get(node, ())
@@ -168,11 +194,20 @@ class Stocktaker:
 
     def stopped_plugins(self, node: str, name: str) -> list[Outage]:
         """Nothing says what a pod serves, so only one whose DaemonSet is seen to serve other things is ruled out."""
+        pods = self._fleet.plugins.get(node, ())
+        replaced = {pod.owner for pod in pods if not pod.trouble}  # As in a surge update.
         return [
-            Outage("plugin-not-running", reason=describe_plugin(pod))
-            for pod in self._fleet.plugins.get(node, ())
-            if pod.trouble and (pod.owner in self.servers(name) or pod.owner not in self._owners)
+            Outage("plugin-not-running", reason=str(pod))
+            for pod in pods
+            if pod.owner not in replaced and (pod.owner in self.servers(name) or pod.owner not in self._owners)
         ]
+
+    def missing_plugin(self, node: str, name: str) -> str:
+        """Says so if the node has a pod of none of the DaemonSets that may serve this elsewhere."""
+        servers, present = self.servers(name), {pod.owner for pod in self._fleet.plugins.get(node, ())}
+        if not servers or servers & present or PODS in self._fleet.unread:
+            return ""
+        return f"no pod of the DaemonSet {name_some(sorted(servers), separator=' or ')}"
 
     def _has_room(self, device: Device, wanted: Mapping[str, Fraction]) -> bool:
         consumed = [share.consumed for share in self._fleet.shares[device.key]]
@@ -182,28 +217,3 @@ class Stocktaker:
             sum(each.get(name, 0) for each in consumed if each) + wanted.get(name, default) <= device.capacity[name]
             for name, default in device.default_shares.items()
         )
-
-
-def _listed(text: str) -> Iterator[tuple[str, str]]:
-    """Reads `a (why), b and 3 more`. A reason has commas and brackets of its own, and the text may be cut short."""
-    entry = ""
-    for piece in re.sub(r" and [\d,]+ more$", "", text).split(", "):
-        entry += (", " if entry else "") + piece
-        if entry.count("(") <= entry.count(")"):
-            device, _, reason = entry.partition(" (")
-            yield device, reason.removesuffix(")")
-            entry = ""
-    if entry:
-        yield entry.partition(" (")[::2]
-
-
-def describe_plugin(pod: PluginPod) -> str:
-    return f"the pod {pod.namespace}/{pod.name} is in {pod.trouble}"
-
-
-def outage_of(device: Device, taint: Object, reported: Iterable[Outage] = ()) -> Outage:
-    driver, _, name = device.key
-    if not (state := _TAINTS.get(taint["key"].removeprefix(f"{driver}/"))):
-        return Outage("tainted", name, taint["key"] + (f"={taint['value']}" if taint.get("value") else ""))
-    reasons = (outage.reason for outage in reported if (outage.state, outage.device) == (state, name))
-    return Outage(state, name, next(reasons, ""))

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kubeplug.cluster.api import Object
-from kubeplug.fleet.lines import wrapped
+from kubeplug.fleet.lines import print_lines, wrapped
 from kubeplug.fleet.objects import Case, Fleet
 from kubeplug.fleet.pending import explain_pending, scheduler_message
 from kubeplug.fleet.placed import explain_placed
@@ -18,7 +18,7 @@ _LONGEST_DETAIL = 1000
 
 def show_why(pod: str, output: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
     answer = diagnose(*ask(kubeconfig, context, lambda browser, own: read_case(browser, namespace or own, pod)))
-    print(json.dumps(answer, indent=2) if output == "json" else "\n".join(_lines(answer)))
+    print_lines([json.dumps(answer, indent=2)] if output == "json" else _lines(answer))
 
 
 def diagnose(case: Case, fleet: Fleet) -> Object:
@@ -38,6 +38,8 @@ def diagnose(case: Case, fleet: Fleet) -> Object:
 def _lines(answer: Object) -> Iterator[str]:
     place = f"on {answer['node']}" if answer["node"] else "and has no node"
     yield wrapped(f"{answer['namespace']}/{answer['pod']} is {answer['phase']} {place}.")
+    if answer["scheduler"]:
+        yield wrapped(truncated(answer["scheduler"], _LONGEST_DETAIL), "The scheduler says: ", "  ")
     for note in answer["notes"]:
         yield wrapped(f"{note}, so this may be incomplete", "note: ")
     for finding in answer["findings"]:

@@ -1,0 +1,85 @@
+"""Why devices are out of service, as taints and kubeplug's Events tell it."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kubeplug.cluster.api import Object
+from kubeplug.fleet.objects import Device, Event, in_order
+from kubeplug.model.dra_names import PARENT_ATTRIBUTE, dns_label
+
+_STATES = {
+    "DeviceUnhealthy": "unhealthy",
+    "DeviceHealthUnknown": "unhealthy",
+    "DeviceLost": "lost",
+    "DeviceWithheld": "withheld",
+    "DeviceCordoned": "cordoned",
+}
+_TAINTS = {"health": ("unhealthy", "lost", "withheld"), "cordoned": ("cordoned",)}
+"""What each of kubeplug's taints can stand for, the usual first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    state: str
+    """A key of `findings.OUTAGE_HELP`. It is `unavailable` where nothing says why."""
+    device: str = ""
+    reason: str = ""
+    uncertain: bool = False
+    """Whether the device may be of another resource or class than the one in question."""
+
+    def is_named(self, dra_name: object) -> bool:
+        """An Event has the device's ID, of which its name under DRA is made."""
+        return dns_label(self.device) == dra_name
+
+    def is_about(self, device: Device) -> bool:
+        return dns_label(self.device) in (device.key[2], device.attributes.get(PARENT_ATTRIBUTE))
+
+    def __str__(self) -> str:
+        state = {"plugin-not-running": "the plugin is not running"}.get(self.state, self.state)
+        device = self.device + " (perhaps of another kind)" * self.uncertain
+        return (f"{device} is {state}" if device else state) + (f": {self.reason}" if self.reason else "")
+
+
+def reported_in(events: Iterable[Event]) -> dict[str, list[Outage]]:
+    """By driver, the devices that are out of service by the last Event about each. Events last an hour, by default."""
+    latest: dict[str, dict[str, Outage | None]] = {}
+    for event in in_order(events):
+        if told := re.fullmatch(r"\S+: now [^:]+: (.+)", event.message, re.DOTALL):
+            state = _STATES.get(event.reason)
+            for device, reason in _listed(told[1]):
+                latest.setdefault(event.source, {})[device] = Outage(state, device, reason) if state else None
+    return {driver: _with_former_ids(list(filter(None, found.values()))) for driver, found in latest.items()}
+
+
+def of_taint(device: Device, taint: Object, reported: Iterable[Outage]) -> Outage:
+    driver, _, name = device.key
+    if "rule" in taint or not (states := _TAINTS.get(taint["key"].removeprefix(f"{driver}/"))):
+        text = taint["key"] + (f"={taint['value']}" if taint.get("value") else "")
+        return Outage("tainted", name, text + (f", by the DeviceTaintRule {taint['rule']}" if "rule" in taint else ""))
+    return next((each for each in reported if each.state in states and each.is_about(device)), Outage(states[0], name))
+
+
+def _with_former_ids(outages: Sequence[Outage]) -> list[Outage]:
+    """An ID that a withheld device waits for is gone, but nobody has unplugged its hardware."""
+    waits = " ".join(outage.reason for outage in outages if outage.state == "withheld")
+    awaited = set(re.findall(r"\((\S+?)(?:::\d+)? of ", waits))
+    return [
+        replace(outage, state="withheld", reason="it is the earlier ID")
+        if outage.state == "lost" and {outage.device, dns_label(outage.device)} & awaited
+        else outage
+        for outage in outages
+    ]
+
+
+def _listed(text: str) -> Iterator[tuple[str, str]]:
+    """Reads `a (why), b and 3 more`. A reason has commas and brackets of its own, and the text may be cut short."""
+    entry = ""
+    for piece in re.sub(r" and [\d,]+ more$", "", text).split(", "):
+        entry += (", " if entry else "") + piece
+        if entry.count("(") <= entry.count(")"):
+            device, _, reason = entry.partition(" (")
+            yield device, reason.removesuffix(")")
+            entry = ""
+    if entry:
+        yield entry.partition(" (")[::2]
