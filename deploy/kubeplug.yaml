@@ -82,6 +82,7 @@ spec:
             - {name: KUBEPLUG_HOST_ROOT, value: /host}
             - {name: KUBEPLUG_KUBELET_ROOT, value: "/var/lib/kubelet"}
             - {name: KUBEPLUG_PLUGIN_DIRECTORY, value: "/var/lib/kubelet/device-plugins"}
+            - {name: KUBEPLUG_PROFILE, value: "kube-system.kubeplug/"}
           ports:
             - {name: http, containerPort: 8080}
           startupProbe:

@@ -10,12 +10,16 @@ import pytest
 from click.testing import CliRunner
 
 from kubeplug.cli.main import main
+from kubeplug.cluster.api import EVENTS, RESOURCE_SLICES
 from kubeplug.model.dra_names import dns_label
+from kubeplug.node import Node
 from kubeplug.wire.rpc import RpcError
 from tests.drivers.host.machine import Machine
 from tests.support.kubelet import Kubelet
 from tests.support.monitored import Monitored
+from tests.support.processes import KUBEPLUG, Process
 from tests.support.waiting import eventually
+from tests.upgrade.http_cluster import served_over_http
 
 pytestmark = pytest.mark.racy
 
@@ -151,6 +155,19 @@ async def test_stored_cordons_open_and_odd_ones_are_left_alone(kubelet, ask, con
     assert file.read_text() == content
 
 
+async def test_near_misses_of_ids_and_resources(kubelet, machine, ask):
+    with sticks(kubelet.root, machine, "{name: stick, groups: [{paths: [/dev/ttyUSB*]}]}"):
+        id, _ = (await kubelet.plugin(STICK)).health
+        for arguments, text in [
+            ([id[:5] + "x" + id[6:12]], f"did you mean '{id}'?"),
+            (["ttyusb1"], "did you mean '/dev/ttyUSB1'?"),
+            ([id, "--resource", "stick"], f"no resource 'stick'; did you mean '{STICK}'?"),
+            ([STICK], f"is a resource; name one of its devices: {id}"),
+            (["\x1b[2J[red]"], "no device '\\x1b[2J[red]'; 'kubeplug status' lists them"),
+        ]:
+            assert text in await ask("cordon", *arguments, status=1)
+
+
 async def test_with_no_process_the_error_says_where_to_run_it(ask):
     assert "no 'kubeplug run' answers in" in await ask("status", status=1)
 
@@ -164,11 +181,21 @@ async def test_the_socket_comes_when_the_kubelets_directory_does(root, ask):
 
 
 @pytest.mark.parametrize(
-    "bad", ["drivers: [", "drivers: [{use: simulated, options: {count: x}}]", "drivers: [simulted, host]"]
+    "bad",
+    [
+        "drivers: [",
+        "drivers: [{use: simulated, options: {count: x}}]",
+        "drivers: [simulted, host]",
+        "{api: dra, drivers: [simulated]}",  # It has no credentials.
+    ],
 )
-async def test_a_start_on_a_bad_config_serves_the_last_good_one_and_is_not_ready(kubelet, tmp_path, ask, bad):
+async def test_a_start_on_a_bad_config_serves_the_last_good_one_and_is_not_ready(
+    kubelet, tmp_path, ask, monkeypatch, bad
+):
     (file := tmp_path / "config.yaml").write_text("drivers: [{use: simulated, options: {count: 1}}]")
     arguments = "--config", file, "--keep-last-good-config"
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with Monitored(kubelet.root, *arguments) as process:
         await kubelet.plugin(GPU, health={"gpu-0": "Healthy"})
         file.write_text(good := "drivers: [{use: simulated, options: {count: 2}}]")
@@ -184,6 +211,22 @@ async def test_a_start_on_a_bad_config_serves_the_last_good_one_and_is_not_ready
         assert "Config: the last good one" in await ask("status")
         file.write_text(good)
         await eventually(lambda: process.get("/readyz")[0] == 200)
+
+
+async def test_the_last_good_config_brings_its_address_and_an_untried_one_is_not_stored(kubelet, tmp_path):
+    def started():
+        directory = "--plugin-directory", kubelet.directory
+        return Process(*KUBEPLUG, "run", *directory, "--config", file, "--keep-last-good-config")
+
+    (file := tmp_path / "config.yaml").write_text("{listen: '127.0.0.1:0', drivers: [simulated]}")
+    with started() as process:
+        plugin = await kubelet.plugin(GPU)
+        file.write_text("{listen: nonsense, drivers: [{use: simulated, options: {count: 1}}]}")
+        await eventually(lambda: "config reloaded" in process.log)
+    with started() as process:
+        await kubelet.plugin(GPU, after=plugin)
+        await eventually(lambda: "listening on 127.0.0.1" in process.log)
+        assert "THE CONFIG IS REFUSED" in process.log
 
 
 async def test_a_stored_config_of_format_1_opens_and_without_the_flag_a_bad_file_ends_the_process(kubelet, tmp_path):
@@ -216,3 +259,32 @@ async def test_of_two_profiles_on_a_node_only_the_first_by_name_serves(kubelet, 
             assert (len(report["devices"]), report["config"]["profile"], second.get("/readyz")[0]) == (2, "gpu", 200)
             first.send(signal.SIGKILL)
             await serves(1)
+
+
+async def test_an_outranked_profile_is_ready_whatever_config_it_started_on(kubelet, tmp_path):
+    (file := tmp_path / "config.yaml").write_text("drivers: [simulated]")
+    second = "--profile", "release/b", "--config", file, "--keep-last-good-config"
+    with Monitored(kubelet.root, *second):
+        plugin = await kubelet.plugin(GPU)
+    file.write_text("drivers: [")
+    with Monitored(kubelet.root, "--profile", "release/a", "--driver", "simulated"):
+        await kubelet.plugin(GPU, after=plugin)
+        with Monitored(kubelet.root, *second) as process:
+            assert process.get("/readyz") == (200, "ok\n")
+
+
+async def test_a_profile_that_gives_way_takes_its_slices_back_and_a_device_plugin_writes_events(root, ask, monkeypatch):
+    async def until(kind, condition):
+        while not condition((await node.cluster.list(kind)).items):
+            await asyncio.sleep(0.02)
+
+    async with Node(root) as node, served_over_http(node.cluster, root / "kubeconfig"), asyncio.timeout(25):
+        monkeypatch.setenv("KUBEPLUG_KUBECONFIG", str(root / "kubeconfig"))
+        common = "--driver=simulated", f"--node-name={node.node_name}", f"--cdi-dir={root}/cdi"
+        with Monitored(root, *common, "--profile=release/b", "--api=dra"):
+            await until(RESOURCE_SLICES, bool)
+            with Monitored(root, *common, "--profile=release/a") as first:
+                await until(RESOURCE_SLICES, lambda slices: not slices)
+                await eventually(lambda: f"{GPU}: registered" in first.log)
+                await ask("cordon", "gpu-0")
+                await until(EVENTS, lambda events: "DeviceCordoned" in str(events))

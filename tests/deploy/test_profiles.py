@@ -1,13 +1,15 @@
 """The chart's profiles, and the hook that validates each one's config. These need the lab's helm."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import yaml
 
-from tests.deploy.chart import Rendered
+from tests.deploy.chart import CHART, ENVIRONMENT, HELM, Rendered, refusal
 from tests.support.processes import KUBEPLUG
 
 pytestmark = pytest.mark.cluster
@@ -68,6 +70,36 @@ def test_former_drivers_hold_for_each_profile_unless_it_has_its_own():
     )
     annotations = [item["metadata"].get("annotations") for item in chart.all("DaemonSet")]
     assert annotations == [{"kubeplug/dra-drivers": "host.old.test"}] * 2 + [None]
+
+
+def test_releases_with_no_profile_keep_their_last_good_configs_apart():
+    owners = [Rendered("", f"-n={namespace}").env.get("KUBEPLUG_PROFILE") for namespace in ("a", "b")]
+    assert owners == ["a.kubeplug/", "b.kubeplug/"]
+
+
+def test_keys_that_would_silently_replace_a_text_config_with_fuse_and_tun_are_refused():
+    values = {"config": "drivers: [simulated]", "profiles": {"a": {"config": {"api": "dra"}}}}
+    assert "profiles.a.config: these keys cannot be merged" in refusal(values)
+    values["profiles"]["a"]["config"]["drivers"] = ["nvidia"]
+    assert "nvidia" in Rendered(values, name="kubeplug-a").config
+
+
+@pytest.mark.parametrize(
+    ("profiles", "outranked"),
+    [
+        ({"default": {}, "gpu": {"nodeSelector": {"kind": "gpu"}}}, ["gpu"]),
+        ({"zz": {}, "gpu": {"nodeSelector": {"kind": "gpu"}}}, []),
+        ({"a": {"nodeSelector": {"kind": "a"}}, "b": {"nodeSelector": {"kind": "b"}}}, []),
+        ({"a": {"nodeSelector": {"flag": ""}}, "b": {}}, []),
+        ({"a": {"affinity": {"nodeAffinity": {}}}, "b": {}}, []),
+        ({"a": {"tolerations": []}, "b": {}}, []),
+    ],
+)
+def test_the_notes_warn_of_a_profile_that_can_serve_nowhere(profiles, outranked):
+    command = HELM, "install", "kubeplug", CHART, "--dry-run=client", "--values=-"
+    text = json.dumps({"profiles": profiles})
+    result = subprocess.run(command, input=text, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    assert re.findall(r"the profile (\w+) will serve nowhere", result.stdout) == outranked
 
 
 def test_each_profiles_hook_has_its_image_and_config_and_nothing_of_the_node():

@@ -10,7 +10,7 @@ config:
 #          usb: [{vendor: "10c4", product: "ea60", node: tty, mountPath: /dev/zigbee}]
 
 # A DaemonSet for each kind of node, in place of the one. Each is laid over the top-level values, as a further values
-# file is. Of the profiles that match a node, only the first by name serves there.
+# file is. Of the profiles that match a node, only the first by name serves there, so name a catch-all `zz`.
 profiles: {}
 #  gpu:
 #    nodeSelector: {example.com/kind: gpu}

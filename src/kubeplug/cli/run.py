@@ -1,6 +1,7 @@
 """`kubeplug run`."""
 
 import logging
+import os
 import signal
 from pathlib import Path
 
@@ -40,7 +41,11 @@ log = logging.getLogger(__name__)
 @option(
     "--keep-last-good-config", is_flag=True, help="Store each config that loads, and start on it if the file is bad."
 )
-@option("--profile", metavar="RELEASE/NAME", help="Of one release's profiles on a node, only the first by name serves.")
+@option(
+    "--profile",
+    metavar="RELEASE/[NAME]",
+    help="Of a release's profiles on a node, the first by name serves. Names the last good config.",
+)
 @log_level_option("info")
 @option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def run(
@@ -65,14 +70,18 @@ def run(
 
     signal.signal(signal.SIGHUP, lambda *_: None)  # It would end the process, which is about to read the file anyway.
     set_up_logging(log_level, log_format)
+    context = click.get_current_context()
     # The variable KUBECONFIG alone may be a developer's, for a cluster that has nothing to do with this machine.
-    has_kubeconfig = click.get_current_context().get_parameter_source("kubeconfig") is ParameterSource.COMMANDLINE
+    is_typed = context.get_parameter_source("kubeconfig") is ParameterSource.COMMANDLINE
+    has_kubeconfig = is_typed or bool(os.environ.get("KUBEPLUG_KUBECONFIG"))
+    is_default = context.get_parameter_source("listen") is ParameterSource.DEFAULT
     agent = Agent(
         flags=flags,
         paths=KubeletPaths.inferred(plugin_directory, kubelet_root, cdi_dir),
         node_name=node_name,
         kubeconfig=kubeconfig,
-        listen=listen,
+        listen=None if is_default else listen,
+        default_listen=context.params["listen"] if is_default else None,
         events=events or has_kubeconfig,
         profile=profile,
         keep_last_good=keep_last_good_config,

@@ -30,33 +30,39 @@ class Agent:
     node_name: str | None
     kubeconfig: Path | None
     listen: str | None
+    """From the flag or a variable. It beats the config file's, which beats `default_listen`."""
+    default_listen: str | None
     events: bool
     profile: str | None
     keep_last_good: bool
 
     def load(self) -> Config:
         """Loads the config. Raises `ConfigError`."""
-        config = self._last_good().load(self.flags) if self.keep_last_good else load_config(self.flags)
-        if config.problem:
-            log.error("THE CONFIG IS REFUSED, so the last good one is served until it is mended: %s", config.problem)
-        for failure in config.loaded.failures:
-            log.error("%s", failure)
-        return config
+        return _logged(self._last_good().load(self.flags) if self.keep_last_good else load_config(self.flags))
 
     async def run(self, config: Config) -> None:
         """Runs until it is cancelled."""
+        try:
+            await self._run(config)
+        except ConfigError as error:  # A config can load and still not start here, as DRA with no API server.
+            stored = self.keep_last_good and self._last_good().in_place_of(config, self.flags, str(error))
+            if not stored:
+                raise
+            await self._run(_logged(stored))
+
+    async def _run(self, config: Config) -> None:
         dra_driver = next((driver.name for driver, api in config.loaded.drivers if api is Api.DRA), None)
         async with AsyncExitStack() as stack:
             listener = None
-            if self.listen:
+            if address := self._address(config):
                 from kubeplug.daemon.monitoring.http import bind
 
-                listener = stack.enter_context(bind(self.listen))
+                listener = stack.enter_context(bind(address))
             control = await stack.enter_async_context(control_socket(self.paths, self.profile, dra_driver))
             while True:
-                if control.is_outranked:
-                    log.warning("the profile %s matches this node too, and serves it", control.rival_profiles()[0])
-                    await self._serve(replace(config, loaded=LoadedDrivers()), control, listener)
+                if first := control.outranked_by():
+                    log.warning("the profile %s matches this node too, and serves it", first)
+                    await self._serve(replace(config, loaded=LoadedDrivers(), problem=None), control, listener)
                     config = self.load()
                 await self._serve(config, control, listener)
 
@@ -69,7 +75,8 @@ class Agent:
             return await NodeStatus(serving, reloader, control).answer(request)
 
         def keep(applied: Config) -> None:
-            if self.keep_last_good:
+            # Another address is tried only at the next start, so it is not known to be good.
+            if self.keep_last_good and self._address(applied) == self._address(config):
                 self._last_good().store(applied)
 
         is_active = bool(config.loaded.drivers)
@@ -84,7 +91,7 @@ class Agent:
             if is_active:
                 log.info("%s", serving.describe())
                 keep(config)
-                spawn(reloader.run())
+            reloading = spawn(reloader.run() if is_active else asyncio.Event().wait())
             if listener:
                 from kubeplug.daemon.monitoring.http import serve_http
                 from kubeplug.daemon.monitoring.routes import routes
@@ -96,7 +103,21 @@ class Agent:
                 except ConfigError as error:
                     log.warning("no Events will be written: %s", error)
             await control.until_outranked(is_active)
+            reloading.cancel()
+            await serving.update([])  # Merely leaving would keep the ResourceSlices, for a successor.
 
     def _last_good(self) -> LastGoodConfig:
         file = self.flags.config or find_config(self.flags)
         return LastGoodConfig(self.paths, self.profile or str(file and file.absolute()))
+
+    def _address(self, config: Config) -> str | None:
+        """An empty one, from any source, turns the pages off."""
+        return next((each for each in (self.listen, config.settings.listen) if each is not None), self.default_listen)
+
+
+def _logged(config: Config) -> Config:
+    if config.problem:
+        log.error("THE CONFIG IS REFUSED, so the last good one is served until it is mended: %s", config.problem)
+    for failure in config.loaded.failures:
+        log.error("%s", failure)
+    return config

@@ -4,6 +4,7 @@ Each instance has its own, in a directory that only its owner can enter. By them
 """
 
 import asyncio
+import hashlib
 import json
 import logging
 import os
@@ -61,12 +62,12 @@ class ControlSocket:
     """Made by `control_socket`."""
 
     def __init__(self, paths: KubeletPaths, profile: str | None, dra_driver: str | None) -> None:
-        """`profile` is `RELEASE/NAME`. Without the plugin directory, the socket goes in that of `dra_driver`."""
+        """`profile` is `RELEASE/[NAME]`. Without the plugin directory, the socket goes in that of `dra_driver`."""
         self.answer: Callable[[Message], Awaitable[Message]] | None = None
         self._parents = [paths.own_directory, *([paths.plugin_data(dra_driver)] if dra_driver else [])]
         release, _, name = (profile or "").rpartition("/")
         self.profile = dns_label(name) if name else ""
-        self._prefix = f"{dns_label(release)[-10:]}." if name else ""
+        self._prefix = f"{hashlib.sha256(os.fsencode(release)).hexdigest()[:10]}." if name else ""
         self._name = f"{self._prefix}{self.profile}{'.' if name else ''}{secrets.token_hex(4)}.sock"
         self._path: Path | None = None
         self._listener: socket.socket | None = None
@@ -78,13 +79,12 @@ class ControlSocket:
         alive = [path.name for path in self._sweep() if self._prefix and path.name.startswith(self._prefix)]
         return sorted({name.split(".")[1] for name in alive} - {self.profile})
 
-    @property
-    def is_outranked(self) -> bool:
-        """Whether another profile matches this node too, and comes first by name."""
-        return any(name < self.profile for name in self.rival_profiles())
+    def outranked_by(self) -> str | None:
+        """Returns the profile that matches this node too, and comes first by name."""
+        return next((name for name in self.rival_profiles() if name < self.profile), None)
 
     async def until_outranked(self, wanted: bool) -> None:
-        while self.is_outranked != wanted:
+        while bool(self.outranked_by()) != wanted:
             await self._changes.changed_from(self._changes.value, None if wanted else _RIVAL_POLL)
 
     def _sweep(self) -> list[Path]:
@@ -215,7 +215,7 @@ def ask_instances(paths: KubeletPaths, request: Message) -> Sequence[Answer]:
         fix = (
             "run this as root, as with sudo"
             if is_hidden
-            else ("run this in its pod, with 'kubectl exec', or give it the same --plugin-directory")
+            else "if it is running, run this in its pod, with 'kubectl exec', or give it the same --plugin-directory"
         )
         raise KubeplugError(f"no 'kubeplug run' answers in {paths.plugin_directory}; {fix}")
     return sorted(answers, key=lambda answer: not answer.is_near)

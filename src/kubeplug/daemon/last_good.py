@@ -43,22 +43,26 @@ class _Stored(msgspec.Struct):
 
 class LastGoodConfig:
     def __init__(self, paths: KubeletPaths, owner: str) -> None:
-        """`owner` tells apart the configs of one node: a profile, or else the file's path."""
+        """`owner` tells apart the configs of one node: a release with its profile, or else the file's path."""
         self._path = paths.own_directory / "config" / f"{dns_label(owner)}.json"
 
     def load(self, flags: Flags) -> Config:
         """Loads the config on disk or, if that is bad, the stored one. Raises `ConfigError` if neither loads."""
         try:
             config = load_config(flags)
-            problem = "; ".join(config.loaded.failures)
         except ConfigError as error:
             if not (stored := self._stored(flags)):
                 raise
             return replace(stored, problem=str(error))
         # A driver that does not load may be a typo for one that pods need.
-        if problem and (stored := self._stored(flags)) and stored.document != config.document:
-            return replace(stored, problem=problem)
+        if failures := config.loaded.failures:
+            return self.in_place_of(config, flags, "; ".join(failures)) or config
         return config
+
+    def in_place_of(self, config: Config, flags: Flags, problem: str) -> Config | None:
+        """Returns the stored config, unless it is the very one that has the problem."""
+        stored = self._stored(flags)
+        return replace(stored, problem=problem) if stored and stored.document != config.document else None
 
     def store(self, config: Config) -> None:
         if config.document is None or config.problem or config.loaded.failures:

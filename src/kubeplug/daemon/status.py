@@ -1,11 +1,11 @@
 """Answers `kubeplug status`, `cordon` and `uncordon`, from the live state."""
 
+import asyncio
 import difflib
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from importlib.metadata import version
 
@@ -19,14 +19,14 @@ from kubeplug.plugin.holdings.availability import Holding, Key, why_withheld
 from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.podresources import Container, containers_by_id
 from kubeplug.plugin.serve import Serving
-from kubeplug.system.tasks import move_on_after
 from kubeplug.wire.rpc import RpcError
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_PREFIX = 8
+_SHOWN_OF_A_HASH = 12
 _SHORT_ID = 24  # The start of a shorter one is more likely a slip than an abbreviation.
-_POD_TIMEOUT = 3.0
+_POD_TIMEOUT = 3.0  # For all the Pods of one answer, since the API server may be down.
 
 
 class NodeStatus:
@@ -35,6 +35,7 @@ class NodeStatus:
         self._account = serving.account
         self._reloader = reloader
         self._control = control
+        self._patience = _POD_TIMEOUT
 
     async def answer(self, request: Message) -> Message:
         self._account.refresh()
@@ -132,17 +133,21 @@ class NodeStatus:
         """Whether the API server says so. It tells the time in whole seconds."""
         from kubeplug.cluster.api import PODS
 
-        with suppress(KubeplugError, LookupError, ValueError):
-            async with move_on_after(_POD_TIMEOUT):
-                if self._serving.cluster and math.isfinite(moment):
-                    status = (await self._serving.cluster.get(PODS, container.pod, namespace=container.namespace))[
-                        "status"
-                    ]
-                    for found in (*status.get("initContainerStatuses", ()), *status["containerStatuses"]):
-                        if found["name"] == container.container:
-                            started = datetime.fromisoformat(found["state"]["running"]["startedAt"]).timestamp()
-                            return started > moment or (started == int(moment) and bool(found["restartCount"]))
-        return False
+        if not self._serving.cluster or not math.isfinite(moment) or self._patience <= 0:
+            return False
+        clock = asyncio.get_running_loop().time
+        asked_at = clock()
+        try:
+            async with asyncio.timeout(self._patience):
+                status = (await self._serving.cluster.get(PODS, container.pod, namespace=container.namespace))["status"]
+            statuses = [*status.get("initContainerStatuses", ()), *status["containerStatuses"]]
+            (found,) = (each for each in statuses if each["name"] == container.container)
+            started = datetime.fromisoformat(found["state"]["running"]["startedAt"]).timestamp()
+            return started > moment or (started == int(moment) and bool(found["restartCount"]))
+        except (KubeplugError, LookupError, ValueError, TimeoutError):
+            return False
+        finally:
+            self._patience -= clock() - asked_at
 
     def _plugins(self) -> Iterator[Message]:
         drivers = {plugin.name for plugin in self._serving.dra}
@@ -213,6 +218,9 @@ class NodeStatus:
             nodes = [node.host_path for node in each.device.edits.nodes] if each.device else []
             return [each.id, *each.ids, *nodes]
 
+        resources = {each.resource for each in conditions}
+        if resource is not None and resource not in resources:
+            raise KubeplugError(f"this node has no resource {resource!r}; {_advice(resource, resources)}")
         conditions = [each for each in conditions if resource in (None, each.resource)]
         found = (
             [each for each in conditions if text == each.id]
@@ -227,8 +235,19 @@ class NodeStatus:
             choices = name_some([f"{each.id} of {each.resource}" for each in found])
             raise KubeplugError(f"{text!r} can be {choices}; give the whole ID, and --resource")
         if not found:
-            known = {name.lower(): name for each in conditions for name in names(each)}
-            near = [known[name] for name in difflib.get_close_matches(text.lower()[:256], list(known), n=1)]
-            advice = f"did you mean {near[0]!r}?" if near else "'kubeplug status' lists them"
+            if text in resources:
+                ids = name_some([each.id for each in conditions if each.resource == text])
+                raise KubeplugError(f"{text} is a resource; name one of its devices: {ids}")
+            advice = _advice(text, (name for each in conditions for name in names(each)))
             raise KubeplugError(f"this node has no device {text!r}{f' of {resource}' if resource else ''}; {advice}")
         return found[0]
+
+
+def _advice(text: str, names: Iterable[str]) -> str:
+    """Suggests the nearest name. People type a path or a resource by its last part, and a long ID by its start."""
+    known: dict[str, str] = {}
+    for name in names:
+        start = name[:_SHOWN_OF_A_HASH] if len(name) > _SHORT_ID else name
+        known |= dict.fromkeys(map(str.lower, [name, start, name.rpartition("/")[2]]), name)
+    near = difflib.get_close_matches(text.lower()[:256], list(known), n=1)
+    return f"did you mean {known[near[0]]!r}?" if near else "'kubeplug status' lists them"

@@ -5,8 +5,7 @@
 {{- else -}}
   {{- $config := deepCopy (.Values.config | default dict) -}}
   {{- include "kubeplug.requireQuotedIds" (list .ConfigKey "" $config) -}}
-  {{- $read := include "kubeplug.mappings" (list $config) | fromJsonArray | first -}}
-  {{- if not (or (pick $read "device" "devices" "drivers") (include "kubeplug.isNvidiaFormat" $read)) -}}
+  {{- if not (include "kubeplug.saysWhatToServe" $config) -}}
     {{- $config = merge $config (.Files.Get "files/default-devices.yaml" | fromYaml) -}}
   {{- end -}}
   {{- if kindIs "slice" $config.drivers -}}
@@ -22,6 +21,12 @@
   {{- end -}}
   {{- toYaml $config }}{{ "\n" -}}
 {{- end -}}
+{{- end -}}
+
+{{/* Takes a config's keys. Gives text if they list devices or drivers, or are in NVIDIA's format. */}}
+{{- define "kubeplug.saysWhatToServe" -}}
+{{- $read := include "kubeplug.mappings" (list .) | fromJsonArray | first -}}
+{{- if or (pick $read "device" "devices" "drivers") (include "kubeplug.isNvidiaFormat" $read) }}true{{ end -}}
 {{- end -}}
 
 {{- define "kubeplug.configData" -}}

@@ -96,9 +96,8 @@ imagePullPolicy: {{ .pullPolicy | default "IfNotPresent" }}
 {{- if $needs.events }}
 - {name: KUBEPLUG_EVENTS, value: "true"}
 {{- end }}
-{{- with .Profile }}
-- {name: KUBEPLUG_PROFILE, value: "{{ $.Release.Namespace }}.{{ include "kubeplug.name" $ }}/{{ . }}"}
-{{- end }}
+{{- /* With no profile too: every release's config has the same path, so this names its last good one. */}}
+- {name: KUBEPLUG_PROFILE, value: "{{ .Release.Namespace }}.{{ include "kubeplug.name" . }}/{{ .Profile }}"}
 {{- with .Values.env }}
 {{ toYaml . }}
 {{- end }}

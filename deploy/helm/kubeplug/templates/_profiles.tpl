@@ -20,6 +20,11 @@ Its context is like the root's, with the profile's values laid over .Values, and
   {{- $daemonSets = append $daemonSets (include "kubeplug.profileName" (dict "Profile" . "Values" $root.Values "Release" $root.Release "Chart" $root.Chart)) -}}
 {{- end -}}
 {{- range $name, $own := $profiles -}}
+  {{- if and (kindIs "string" $root.Values.config) (kindIs "map" $own.config) -}}
+    {{- if not (include "kubeplug.saysWhatToServe" $own.config) -}}
+      {{- fail (printf "profiles.%s.config: these keys cannot be merged into the top-level config, which is text; give that as keys, or list the profile's own devices or drivers" $name) -}}
+    {{- end -}}
+  {{- end -}}
   {{- $values := deepCopy (omit $root.Values "profiles") -}}
   {{- include "kubeplug.layOver" (list $values (deepCopy $own)) -}}
   {{- $key := hasKey $own "config" | ternary (print "profiles." $name ".config") "config" -}}
@@ -61,4 +66,25 @@ Its context is like the root's, with the profile's values laid over .Values, and
 
 {{- define "kubeplug.needsItem" }}
 - {{ toJson .Needs }}
+{{- end -}}
+
+{{/* A line for each profile that can serve nowhere, since one that comes before it matches all of its nodes. */}}
+{{- define "kubeplug.outrankedProfiles" -}}
+{{- $earlier := list -}}
+{{- range $profile := include "kubeplug.eachProfile" (list . "kubeplug.placementItem") | fromYamlArray -}}
+  {{- range $earlier -}}
+    {{- $covers := and (or (not .affinity) (deepEqual .affinity $profile.affinity)) (deepEqual .tolerations $profile.tolerations) -}}
+    {{- range $key, $value := .nodeSelector -}}
+      {{- $covers = and $covers (eq (dig $key "?" ($profile.nodeSelector | default dict)) $value) -}}
+    {{- end -}}
+    {{- if $covers }}
+WARNING: the profile {{ $profile.name }} will serve nowhere: {{ .name }} matches all of its nodes, and comes first by name.
+    {{- end -}}
+  {{- end -}}
+  {{- $earlier = append $earlier $profile -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "kubeplug.placementItem" }}
+- {{ set (pick .Values "nodeSelector" "affinity" "tolerations") "name" .Profile | toJson }}
 {{- end -}}
