@@ -74,7 +74,8 @@ def test_a_session_with_a_plugin_in_another_process(root, monkeypatch):
         assert node.terminate() == 0
         assert "Traceback" not in node.log
         assert "\x1b" not in node.log
-    assert [path for path in root.rglob("*.sock") if not path.name.startswith("kp-")] == []
+    of_the_killed_plugin = {*root.glob("device-plugins/kp-*"), *root.glob("device-plugins/.kubeplug/control/*")}
+    assert set(root.rglob("*.sock")) - of_the_killed_plugin == set()
 
 
 def test_a_killed_node_can_be_started_again(root):

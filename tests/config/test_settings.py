@@ -30,7 +30,7 @@ def parse(*arguments, env=None):
     """What a command that serves would be called with."""
     seen = {}
 
-    @click.command()
+    @click.command("run")
     @config_options
     @option("--plugin-directory", also="PLUGIN_DIRECTORY", type=PATH, default="/default")
     @option("--listen", also="LISTEN")
