@@ -150,12 +150,9 @@ class Account:
         async def note_overlaps() -> None:
             async for _ in self.offered.follow():
                 await asyncio.sleep(_NOTE_DELAY)
-                for note in (
-                    self._index.overlap_notes()
-                    if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables)
-                    else ()
-                ):
-                    self._say_once(logging.INFO, note)
+                if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables):
+                    for note in self._index.overlap_notes():
+                        self._say_once(logging.INFO, note)
 
         with self._pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):
             async with background(note_overlaps()):
@@ -245,7 +242,8 @@ class Account:
         before, holdings = {orphan.holding.key for orphan in self._orphans.all}, self.holdings()
         offers = [self._offer_of(holding) for holding in holdings]
         orphans = [*filter(None, map(self._as_orphan, holdings, offers)), *self._untraced()]
-        self._orphans = Orphans(orphans)
+        if orphans != self._orphans.all:
+            self._orphans = Orphans(orphans)
         held: defaultdict[Plugin, set[str]] = defaultdict(set)
         gone: defaultdict[Plugin, dict[str, Holding]] = defaultdict(dict)
         for holding, offer in zip(holdings, offers, strict=True):
@@ -355,9 +353,8 @@ class Account:
 
     def _withheld_from(self, table: OfferTable, held: set[str]) -> Withheld:
         withheld: dict[str, Sequence[Holding]] = {}
-        for device, offered in table.offered.items():
-            if holders := [orphan.holding for orphan in self._orphans.overlapping(offered.hardware, device)]:
-                withheld |= dict.fromkeys(availability.withheld_ids(offered, holders, held), holders)
+        for offered, holders in table.overlapping(self._orphans):
+            withheld |= dict.fromkeys(availability.withheld_ids(offered, holders, held), holders)
         return withheld
 
     def _catch_up(self, but: str | None = None) -> bool:
@@ -376,9 +373,9 @@ class Account:
 
         has_claims = any(api is Api.DRA for api, _, _ in self._pod_resources.pods)
         tables = [table for table in self.tables.values() if table.api is Api.DEVICE_PLUGIN and has_claims]
-        drivers = {offer.inventory.driver.name for table in tables for offer, _ in table.devices.values()}
+        drivers = {offer.inventory.driver.name for table in tables for offer in table.offers.values()}
         orphans = {orphan.holding.key for orphan in self._orphans.all} if self.is_settled() else set()
-        if any([self._grants.read(), self._grants.apply_answer(is_wanted, orphans)]) or self._orphans.all:
+        if any([self._grants.read(), self._grants.apply_answer(is_wanted, orphans)]):
             self.review()
 
     def _on_poll(self) -> None:

@@ -158,12 +158,14 @@ def why_withheld(holders: Sequence[Holding]) -> str:
 def overlapping_resources(devices: Iterable[tuple[str, Sequence[str]]]) -> dict[tuple[str, str], str]:
     """Returns the pairs of resources that share hardware, each with an example. It takes resources with hardware."""
     pairs: dict[tuple[str, str], str] = {}
-    owners: defaultdict[str, set[str]] = defaultdict(set)
+    owners: dict[str, tuple[str, ...]] = {}  # A set for each name would take megabytes.
     for resource, hardware in devices:
         for name in hardware:
-            owners[name].add(resource)
+            if resource not in (resources := owners.get(name, ())):
+                owners[name] = (*resources, resource)
     for name, resources in owners.items():
         for other in {other for whole in wholes(name) for other in owners.get(whole, ())}:
-            for resource in resources - {other}:
-                pairs.setdefault((min(resource, other), max(resource, other)), name)
+            for resource in resources:
+                if resource != other:
+                    pairs.setdefault((min(resource, other), max(resource, other)), name)
     return pairs

@@ -12,7 +12,7 @@ from kubeplug import linux
 from kubeplug.driver import Api
 from kubeplug.model.device import Device
 from kubeplug.model.dra_names import dns_label, dra_device_name, qualified_device_name
-from kubeplug.plugin.holdings.availability import Holding, Offered, overlapping_resources
+from kubeplug.plugin.holdings.availability import Holding, Offered, Orphans, overlapping_resources
 from kubeplug.plugin.inventory.inventory import Inventory
 
 _UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
@@ -102,6 +102,18 @@ class OfferTable:
         """`replica_ids` is for an API whose IDs are not those."""
         self.api, self.plugin, self.offers = api, plugin, offers
         self._replica_ids = replica_ids or {}
+        self._overlapping: tuple[Orphans, list[tuple[Offered, list[Holding]]]] | None = None
+
+    def distinct_offers(self) -> Iterable[Offer]:
+        """Returns each device's offer once, however many IDs it has."""
+        return {(offer.device.resource, offer.device.id): offer for offer in self.offers.values()}.values()
+
+    def overlapping(self, orphans: Orphans) -> list[tuple[Offered, list[Holding]]]:
+        """Returns the devices that overlap orphans, with those. The last result is kept, since each poll asks."""
+        if not self._overlapping or self._overlapping[0] is not orphans:
+            found = ((each, orphans.overlapping(each.hardware, key)) for key, each in self.offered.items())
+            self._overlapping = orphans, [(each, [orphan.holding for orphan in over]) for each, over in found if over]
+        return self._overlapping[1]
 
     def replica_id(self, id: str) -> str:
         return self._replica_ids.get(id, id)
@@ -227,7 +239,7 @@ class OfferIndex:
 
     @cached_property
     def _offers(self) -> list[Offer]:
-        return [offer for table in self._tables for offer, _ in table.devices.values()]
+        return [offer for table in self._tables for offer in table.distinct_offers()]
 
     def _by_name(self, holding: Holding) -> tuple[Offer, str] | None:
         """Returns the offer and the replica ID that have the holding's ID, or would have it under its API."""

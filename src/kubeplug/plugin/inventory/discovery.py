@@ -102,6 +102,7 @@ class Discovery:
                 before, findings = self._known.value, list[object]()
                 if await self._attempt("discover", self._discover_into(findings), findings):
                     self._publish(from_findings(findings, self._known.value))
+                findings.clear()  # The snapshot has kept its own copies of the devices that did not change.
                 delay = self.driver.rescan_interval or (
                     timers.rescan if following.done() else timers.rescan_with_changes
                 )
