@@ -12,6 +12,7 @@ import pytest
 from kubeplug import Api, DeviceNode, Edits
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.holdings import journal
+from kubeplug.plugin.holdings.availability import Holding
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.plugin.timers import Timers
@@ -123,6 +124,17 @@ async def test_a_full_disk_fails_no_pod_forgets_no_grant_and_is_made_up_for(kube
         await eventually(file.exists)
         assert serving.account.problem is None
     assert caplog.text.count("No space left") == 1
+
+
+def test_another_instances_grant_is_news_even_if_our_own_write_came_upon_it_first(tmp_path):
+    def holding(id):
+        return Holding(api=Api.DEVICE_PLUGIN, plugin=RESOURCE, resource=RESOURCE, id=id)
+
+    ours, theirs = journal.Journal(tmp_path / "holdings"), journal.Journal(tmp_path / "holdings")
+    theirs.add([holding("a")])
+    ours.add([holding("b")])
+    assert [ours.read(), ours.read()] == [True, False]
+    assert [each.id for each in ours] == ["a", "b"]
 
 
 async def test_holdings_stay_while_pod_resources_is_away(kubelet, served, file):

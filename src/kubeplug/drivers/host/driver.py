@@ -82,16 +82,16 @@ class Host(Driver):
         named = {selector.criteria.get("vendor") for group in self._groups if group.each for selector in group.usb}
         iommu_owners: dict[str, str] = {}
         with self._usb_names.observing(sysfs, named):
-            by_resource = {
-                resource: list(self._find_units(resource, groups, sysfs, iommu_owners))
-                for resource, groups in self.resources.items()
-            }
-        for resource, found in by_resource.items():
-            units = [unit for unit in found if isinstance(unit, Unit)]
-            units, duplicates = without_duplicates(units, self.resources[resource])
-            notes = [note for note in found if isinstance(note, Note)] + duplicates
-            for finding in *notes, *list_devices(resource, units, common_paths(units)):
-                yield Note(f"{resource}: {finding.text}", resource=resource) if isinstance(finding, Note) else finding
+            findings = [each for name in self.resources for each in self._discover_resource(name, sysfs, iommu_owners)]
+        yield from findings
+
+    def _discover_resource(self, resource: str, sysfs: Sysfs, iommu_owners: dict[str, str]) -> Iterator[Device | Note]:
+        groups = self.resources[resource]
+        found = list(self._find_units(resource, groups, sysfs, iommu_owners))
+        units, duplicates = without_duplicates([unit for unit in found if isinstance(unit, Unit)], groups)
+        notes = [note for note in found if isinstance(note, Note)] + duplicates
+        for finding in *notes, *list_devices(resource, units, common_paths(units)):
+            yield Note(f"{resource}: {finding.text}", resource=resource) if isinstance(finding, Note) else finding
 
     def _find_units(
         self, resource: str, groups: Sequence[Group], sysfs: Sysfs, iommu_owners: dict[str, str]

@@ -100,4 +100,6 @@ def _hardware(file: File, origin: Origin | None, sysfs: Sysfs, names: UsbNames) 
 
 def _path_name(path: str) -> str:
     """Makes a path a valid name of hardware: UTF-8, and more than a slash."""
-    return "/." if path == "/" else os.fsencode(path).decode(errors="backslashreplace")
+    if path == "/":
+        return "/."
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")

@@ -338,6 +338,7 @@ class Sysfs:
                 path, status = linux.resolve(host_path, self.root), os.stat(linux.locate(host_path, self.root))
         except OSError:
             return None
+        path = host_path if path == host_path else path  # Keeps one copy in memory.
         return File(path, stat.S_IFMT(status.st_mode), status.st_rdev)
 
     def origin(self, file: File) -> Origin | None:

@@ -45,7 +45,7 @@ class Resource:
             else:
                 parts.append(grant.edits)
         edits = self._account.record(table, ids, Edits.merge(parts))
-        await self._account.require_free(table, ids)
+        await self._account.require_free(table, ids, only_claims=True)
         return edits
 
     async def before_start(self, ids: Sequence[str]) -> None:

@@ -35,7 +35,7 @@ Plugin = tuple[Api, str]
 Withheld = Mapping[str, Sequence[Holding]]
 """The orphans that each ID waits for."""
 
-_NOTE_DELAY = 1.0
+_NOTE_DELAY = 0.0001  # For each ID, so that the lists go first.
 _LOG_DELAY = 3.0
 
 
@@ -149,8 +149,8 @@ class Account:
 
         async def note_overlaps() -> None:
             async for _ in self.offered.follow():
-                await asyncio.sleep(_NOTE_DELAY)
                 if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables):
+                    await asyncio.sleep(sum(len(table.offers) for table in self.tables.values()) * _NOTE_DELAY)
                     for note in self._index.overlap_notes():
                         self._say_once(logging.INFO, note)
 
@@ -163,13 +163,17 @@ class Account:
 
     # Granting.
 
-    async def require_free(self, table: OfferTable, ids: Sequence[str], claim: Claim | None = None) -> None:
+    async def require_free(
+        self, table: OfferTable, ids: Sequence[str], claim: Claim | None = None, *, only_claims: bool = False
+    ) -> None:
         """Raises `DeviceWithheld` unless `ids` may be granted. A list can be stale, so it looks at the disk afresh.
 
         Call it before a grant is stored, and again after. Of two instances that grant at once, one then sees the other.
+        The kubelet makes one Allocate at a time, so the second look of an Allocate needs `only_claims`.
         """
         is_outdated = self.is_outdated or self.tables.get((table.api, table.plugin)) is not table
-        if self._catch_up(but=table.plugin if claim else None) or is_outdated:
+        has_news = self._claims_have_news() if only_claims else self._catch_up(but=table.plugin if claim else None)
+        if has_news or is_outdated:
             self.review()
         if self._obstacle(table, ids, claim):
             await self._pod_resources.refresh()  # Its pod may have ended since we last asked.
@@ -358,13 +362,11 @@ class Account:
         return withheld
 
     def _catch_up(self, but: str | None = None) -> bool:
-        return any(
-            [
-                self._grants.read(),
-                self.cordons.read(),
-                *(claims.has_news() for claims in self._claims if claims.driver != but),
-            ]
-        )
+        return any([self._grants.read(), self.cordons.read(), self._claims_have_news(but)])
+
+    def _claims_have_news(self, but: str | None = None) -> bool:
+        news = [claims.has_news() for claims in self._claims if claims.driver != but]  # Each must catch up.
+        return any(news)
 
     def _apply_answer(self) -> None:
         def is_wanted(key: Key) -> bool:
@@ -386,7 +388,7 @@ class Account:
             self._say_once(
                 logging.WARNING,
                 f"cannot ask which pods hold devices ({error.status.name.lower()} at {self._pod_resources.socket}), so "
-                "every grant counts as held. Check --kubelet-root",
+                "every grant counts as held. Check --kubelet-root, and in a pod mount that socket's directory",
             )
         elif any(each.api is Api.DEVICE_PLUGIN and not self._grants.is_shown(each.key) for each in waited_for):
             self.wants_checkpoint.fire()

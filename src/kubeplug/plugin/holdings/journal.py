@@ -62,6 +62,17 @@ def _encode(holdings: Iterable[Holding]) -> bytes:
     return b"".join(msgspec.json.encode(line) + b"\n" for line in lines)
 
 
+def _append(path: str, content: bytes, size: int) -> None:
+    """Adds all of `content` to a file of `size` bytes, or nothing."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+    try:
+        if os.write(descriptor, content) != len(content):
+            os.ftruncate(descriptor, size)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    finally:
+        os.close(descriptor)
+
+
 _HEADER = msgspec.json.encode(_Header(FORMAT)) + b"\n"
 
 
@@ -81,10 +92,12 @@ class Journal:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._prefix = f"{directory}/"
         self.problem: str | None = None
         """Why some grants are not on the disk."""
         self._files: dict[str, _File] = {}
         self._set_aside: set[str] = set()
+        self._has_news = False
 
     def __iter__(self) -> Iterator[Holding]:
         for file in self._files.values():
@@ -98,7 +111,7 @@ class Journal:
     def read(self) -> bool:
         """Catches up with the disk, and says whether anything has changed."""
         try:
-            names = os.listdir(self.directory)
+            names = os.listdir(self._prefix)
         except OSError:
             names = []
         set_aside = {name.removesuffix(_SUFFIX + _DAMAGED) for name in names if name.endswith(_SUFFIX + _DAMAGED)}
@@ -108,7 +121,7 @@ class Journal:
             if stamp(self._path(label)) != file.stamp:
                 with self._locked():
                     self._load(label, file)
-                changed = True
+        changed, self._has_news = changed or self._has_news, False
         return changed
 
     def add(self, holdings: Sequence[Holding]) -> None:
@@ -151,10 +164,7 @@ class Journal:
                     self._rewrite(path, (kept := file.holdings | file.unsaved).values())
                     file.lines, file.needs_rewrite = len(kept), False
                 else:
-                    with open(path, "ab", buffering=0) as opened:
-                        if opened.write(content := _encode(file.unsaved.values())) != len(content):
-                            opened.truncate(present[1])
-                            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    _append(path, _encode(file.unsaved.values()), size=present[1])
                 file.holdings.update(file.unsaved)
                 file.stamp, file.unsaved = stamp(path), {}
                 if self.problem and not any(other.unsaved or other.needs_rewrite for other in self._files.values()):
@@ -176,7 +186,7 @@ class Journal:
 
     def _load(self, label: str, file: _File) -> None:
         path = self._path(label)
-        file.stamp, file.is_writable = stamp(path), True
+        file.stamp, file.is_writable, self._has_news = stamp(path), True, True
         try:
             content = Path(path).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
@@ -228,13 +238,13 @@ class Journal:
             file.is_writable = False
 
     def _path(self, label: str) -> str:
-        return f"{self.directory}/{label}{_SUFFIX}"
+        return self._prefix + label + _SUFFIX
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Keeps other instances out for some microseconds. One that is stopped in there is not waited for."""
         try:
-            descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+            descriptor = os.open(self._prefix, os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             yield
             return

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -104,7 +104,7 @@ class OfferTable:
         self._replica_ids = replica_ids or {}
         self._overlapping: tuple[Orphans, list[tuple[Offered, list[Holding]]]] | None = None
 
-    def distinct_offers(self) -> Iterable[Offer]:
+    def distinct_offers(self) -> Collection[Offer]:
         """Returns each device's offer once, however many IDs it has."""
         return {(offer.device.resource, offer.device.id): offer for offer in self.offers.values()}.values()
 

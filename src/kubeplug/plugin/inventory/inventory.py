@@ -68,7 +68,8 @@ class Inventory:
         edits: Edits | None = await self.call_hook("prepare", grant)
         if edits is None:
             raise KubeplugError("prepare returned None; end it with `return grant.edits`")
-        if problem := edits_problem(edits) or uncarried_edit(edits, api):
+        is_checked = any(edits is device.edits for device in grant.devices)  # At discovery.
+        if problem := (None if is_checked else edits_problem(edits)) or uncarried_edit(edits, api):
             raise KubeplugError(f"prepare returned bad edits: {problem}")
         return edits
 
