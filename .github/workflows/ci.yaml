@@ -21,7 +21,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: sudo apt-get update -qq # The tests unpack promtool from a package.
       - run: make lint test
 
   release:

@@ -1,8 +1,10 @@
 """The image and the chart, as an operator uses them."""
 
 import json
+import os
 import re
 import shutil
+import stat
 from importlib.metadata import distributions
 
 import pytest
@@ -155,12 +157,16 @@ def test_upgrades_carry_former_dra_drivers_over_until_they_are_dropped(cluster, 
         assert upgrade({}, formerDrivers=[]) == upgrade({}) == (set(), False, False, False)
 
 
-def test_from_0_1_0_past_a_bad_config_to_the_device_plugin_with_claims_held(cluster, released):
-    old_code = {
+def running_the_code_of(released):
+    return {
         "volumes": [{"name": "code", "hostPath": {"path": str(released / "src")}}],
         "volumeMounts": [{"name": "code", "mountPath": "/code"}],
         "env": [{"name": "PYTHONPATH", "value": "/code"}],
     }
+
+
+def test_from_0_1_0_past_a_bad_config_to_the_device_plugin_with_claims_held(cluster, released):
+    old_code = running_the_code_of(released)
     config = values("dra", gpus=2)["config"]
     with installed(cluster, {"config": config, **old_code}, released / "deploy/helm/kubeplug") as release:
         assert "status" not in release.kubeplug("kubeplug", "--help").split(), "the pod must run the old code"
@@ -200,7 +206,7 @@ def check_that_a_bad_config_changes_nothing(cluster, release):
     assert objects() == before
 
 
-def test_from_one_daemon_set_to_two_profiles_on_one_node_with_status_and_a_cordon(cluster):
+def test_from_0_1_0s_device_plugin_to_two_profiles_on_one_node_with_status_and_a_cordon(cluster, released):
     resource = "helm.test/card"
 
     def config(count):
@@ -213,8 +219,12 @@ def test_from_one_daemon_set_to_two_profiles_on_one_node_with_status_and_a_cordo
         ready = [pod for pod in release.pods() if pod["status"].get("containerStatuses", [{}])[0].get("ready")]
         return [pod["metadata"]["labels"].get("kubeplug/profile") for pod in ready]
 
-    with installed(cluster, config(1) | {"validation": {"enabled": False}}) as release:
+    old_chart = released / "deploy/helm/kubeplug"
+    with installed(cluster, config(1) | running_the_code_of(released), old_chart) as release:
         container = cluster.run_pod("holder", {resource: 1})["containerID"]
+        release.apply("upgrade", config(1) | {"validation": {"enabled": False}})
+        assert "default/holder" in release.kubeplug("kubeplug", "status")
+
         settings = {"profiles": {"a": config(2), "b": config(3)}, "events": {"enabled": True}}
         release.helm("upgrade", "kubeplug", CHART, "--values=-", stdin=json.dumps(settings))
         cluster.wait(lambda: ready_profiles() == ["a", "b"], release.explain)
@@ -320,8 +330,10 @@ print(json.dumps({"writable": writable, "opens fuse": opens, "has a token": os.p
 """
 
 
-def test_a_manifest_written_for_generic_device_plugin_works_with_our_image(cluster):
-    directories = {"plugins": "/var/lib/kubelet/device-plugins", "dev": "/dev/net"}
+def test_a_manifest_written_for_generic_device_plugin_works_with_our_image(cluster, tmp_path):
+    # A node that no earlier pod has had: without pod-resources, kubeplug cannot tell that such a pod has ended.
+    os.mknod(tun := tmp_path / "tun", stat.S_IFCHR | 0o666, os.stat("/dev/net/tun").st_rdev)
+    directories = {"plugins": "/var/lib/kubelet/device-plugins", "dev": str(tmp_path)}
     container = {
         "name": "plugin",
         "image": IMAGE,
@@ -329,7 +341,7 @@ def test_a_manifest_written_for_generic_device_plugin_works_with_our_image(clust
             "--domain",
             "swap.test",
             "--device",
-            "name: tun\ngroups:\n- count: 2\n  paths:\n  - path: /dev/net/tun",
+            f"name: tun\ngroups:\n- count: 2\n  paths:\n  - path: {tun}",
         ],
         "readinessProbe": {"httpGet": {"path": "/health", "port": 8080}, "periodSeconds": 1},
         "volumeMounts": [{"name": name, "mountPath": path} for name, path in directories.items()],
@@ -362,10 +374,10 @@ def test_the_nvidia_driver_loads_the_nodes_own_nvml_beside_a_driver_from_a_file(
         cluster.wait_for_resource("nvidia.com/gpu", 2)
         assert "a" in claims.published(cluster)
         assert len(cluster.lab("exec", "ls", "/run/kubeplug/nvidia").stdout.split()) == 2
-    (own,) = (path for path in plugin_files(cluster) if path.name == ".kubeplug")
-    kept = {path for path in own.rglob("*") if not path.is_dir()}
-    shutil.rmtree(own)
-    assert kept == {own / f"state/gpu.nvidia.com/faults/{uuid}.json" for uuid in machine.uuids}
+    state = cluster.kubelet_root / "device-plugins/.kubeplug/state/gpu.nvidia.com"
+    kept = {path for path in state.rglob("*") if not path.is_dir()}
+    shutil.rmtree(state)
+    assert kept == {state / f"faults/{uuid}.json" for uuid in machine.uuids}
 
 
 def test_the_image_has_exactly_the_pinned_packages_and_bytecode_for_them(image_files):

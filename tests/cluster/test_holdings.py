@@ -16,6 +16,7 @@ from tests.cluster import claims
 from tests.cluster.test_host import FULL, UNPRIVILEGED, ZERO
 from tests.drivers.host.machine import Machine
 from tests.drivers.nvidia import standin
+from tests.support.processes import KUBEPLUG
 from tests.support.revisions import CHECKOUT
 
 PROMPTLY = 30
@@ -94,6 +95,20 @@ def assert_second_waits_for_first(cluster, plugin, api, resource):
     cluster.wait_for_running("second", timeout=PROMPTLY)
 
 
+def command(cluster, *arguments):
+    return json.loads(cluster.lab("exec", *KUBEPLUG, *arguments, "--output=json").stdout)
+
+
+def device_status(cluster, resource):
+    (device,) = (each for each in command(cluster, "status")["devices"] if each["resource"] == resource)
+    return device
+
+
+def wait_for_event(cluster, reason, text):
+    path = f"/api/v1/namespaces/default/events?fieldSelector=reason={reason}"
+    cluster.wait(lambda: any(text in each["message"] for each in cluster.api("GET", path)["items"]))
+
+
 def number_in(cluster, pod, path):
     result = cluster.in_pod(pod, f": < {path} && stat -c '%t %T' {path}")
     assert result.returncode == 0, result.stderr
@@ -153,6 +168,36 @@ def test_a_gpu_is_not_given_whole_while_a_pod_has_a_time_slice_of_it(cluster, pl
     assert claims.environment(cluster, "second")["NVIDIA_VISIBLE_DEVICES"] == machine.uuids[0]
 
 
+@pytest.mark.parametrize("api", Api)
+def test_a_cordon_evicts_nobody_and_keeps_the_next_pod_waiting_over_a_kill(cluster, plugin, port, api):
+    def wait_until_out_of_service():
+        if api is Api.DRA:
+            cluster.wait(lambda: "/cordoned" in str(claims.published(cluster)), lambda: plugin.process.log)
+        else:
+            cluster.wait_for_resource(resource, 1, allocatable=0)
+
+    resource = f"cordon-{api}.test/port"
+    plugin.configure(ports(api, f"cordon-{api}.test", paths=[port]))
+    plugin.start("--events")
+    hold(cluster, "first", api, resource)
+
+    assert command(cluster, "cordon", port, "--reason=drops frames")["cordoned"]
+    wait_for_event(cluster, "DeviceCordoned", f"host.cordon-{api}.test: now cordoned")
+    plugin.process.send(signal.SIGKILL)
+    plugin.start()
+    plugin.process.wait_for_log(": registered")
+    device = device_status(cluster, resource)
+    assert (device["state"], device["reason"], device["holders"][0]["pod"]) == ("cordoned", "drops frames", "first")
+    assert (number_in(cluster, "first", port), cluster.container_status("first")["restartCount"]) == (ZERO, 0)
+
+    cluster.delete_pods("first", timeout=PROMPTLY)
+    wait_until_out_of_service()
+    ask(cluster, "second", api, resource)
+    claims.wait_for_unschedulable(cluster, "second")
+    assert not command(cluster, "uncordon", port)["cordoned"]
+    cluster.wait_for_running("second", timeout=PROMPTLY)
+
+
 # Switching APIs.
 
 
@@ -200,6 +245,9 @@ def assert_the_probe_brings_the_present_node(cluster, api, resource, unplug, plu
     def wait_for_health(expected):
         cluster.wait(lambda: list(cluster.device_health("app").values()) == [expected], lambda: cluster.pod("app"))
 
+    def stale():
+        return [holder["stale"] for holder in device_status(cluster, resource)["holders"]]
+
     security = UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": ["MKNOD"]}}
     hold(cluster, "app", api, resource, livenessProbe=the_manuals_probe(), securityContext=security)
     unplug()
@@ -207,12 +255,16 @@ def assert_the_probe_brings_the_present_node(cluster, api, resource, unplug, plu
     plug()
     wait_for_health("Healthy")
     assert (number_in(cluster, "app", STICK), cluster.container_status("app")["restartCount"]) == (ZERO, 0)
+    assert stale() == [True]
+    for reason in ("DeviceLost", "DeviceHealthy") if api is Api.DRA else ():
+        wait_for_event(cluster, reason, f"host.{resource.partition('/')[0]}: ")
 
     # The kernel would take the driver from behind the old number. No test may do that to this machine, and a pty does
     # not open outside devpts. So the container's node gets a number that has no driver.
     cluster.in_pod("app", f"mknod /dev/dead c 1 200 && mv /dev/dead {STICK}")
     assert cluster.wait_for_running("app", restarts=1, timeout=PROMPTLY)["restartCount"] == 1
     assert number_in(cluster, "app", STICK) == FULL
+    assert stale() == [False]
 
 
 @pytest.mark.parametrize("api", Api)

@@ -37,3 +37,6 @@ def test_a_health_change_is_an_event_and_a_reload_disturbs_no_pod(cluster, tmp_p
             ("generic_device_plugin_allocations_total", "example.com/gpu"): 1,
         }
         assert {key: metrics.get(key) for key in expected} == expected
+
+        config.write_text("drivers: [")
+        cluster.wait(lambda: "ConfigRefused" in cluster.kubectl("describe", "node"))

@@ -1,5 +1,7 @@
 """The shipped unit under a real systemd, beside the real kubelet, with GPUs from the NVML stand-in."""
 
+import json
+
 import pytest
 
 from tests.cluster.systemd_node import SystemdNode
@@ -54,9 +56,16 @@ def test_the_service_outlives_the_kubelet_and_pods_outlive_a_reboot(cluster, nod
     machine.xid(next(gpu for gpu, uuid in enumerate(machine.uuids) if uuid != old_gpu), 79)
     node.wait_for("kubeplug", "StatusText", "3 devices, 1 not healthy")
 
+    node.kubeplug("cordon", old_gpu)
+    node.write("etc/kubeplug/config.yaml", "version: v9\n")
+
     node.power_cut()
     node.power_on()
     cluster.wait_for_running("old", restarts=1)
+    report = json.loads(node.kubeplug("status", "--output=json"))
+    (device,) = (each for each in report["devices"] if each["id"] == old_gpu)
+    assert (device["state"], device["holders"][0]["pod"], report["config"]["lastGood"]) == ("cordoned", "old", True)
+    node.kubeplug("uncordon", old_gpu)
     assert gpus_of(cluster, "old") == old_gpu
     ready, kubelet_start = (
         node.show("kubeplug", "ActiveEnterTimestampMonotonic"),

@@ -203,6 +203,7 @@ class NodeStatus:
 
     def _outcome(self, resource: str, id: str, *, cordoned: bool) -> Message:
         self._account.review()
+        self._account.changed.fire()  # For the Event: while pods hold all of a device's IDs, no list changes.
         holdings = (each for each in self._account.holdings() if (each.resource, each.device) == (resource, id))
         return {
             "resource": resource,
