@@ -5,14 +5,17 @@ import json
 import signal
 import stat
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
 
 from kubeplug.cli.main import main
 from kubeplug.cluster.api import EVENTS, RESOURCE_SLICES
+from kubeplug.daemon import status as daemon_status
 from kubeplug.model.dra_names import dns_label
 from kubeplug.node import Node
+from kubeplug.plugin.holdings.podresources import Container
 from kubeplug.wire.rpc import RpcError
 from tests.drivers.host.machine import Machine
 from tests.support.kubelet import Kubelet
@@ -288,3 +291,14 @@ async def test_a_profile_that_gives_way_takes_its_slices_back_and_a_device_plugi
                 await eventually(lambda: f"{GPU}: registered" in first.log)
                 await ask("cordon", "gpu-0")
                 await until(EVENTS, lambda events: "DeviceCordoned" in str(events))
+
+
+async def test_an_api_server_that_hangs_costs_an_answer_one_time_out_however_many_holders_are_stale(monkeypatch):
+    async def hang(*_, **__):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(daemon_status, "_POD_TIMEOUT", 0.01)
+    serving = Mock(cluster=Mock(get=Mock(side_effect=hang)))
+    status = daemon_status.NodeStatus(serving, Mock(), Mock())
+    assert [await status._started_after(Container("default", pod, "app"), 1.0) for pod in "abc"] == [False] * 3
+    assert serving.cluster.get.call_count == 1
