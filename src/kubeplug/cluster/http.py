@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx2 as httpx
@@ -23,6 +23,8 @@ from kubeplug.errors import ConfigError, describe
 
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs every request as information.
 logging.getLogger("httpcore2").setLevel(logging.INFO)
+
+T = TypeVar("T")
 
 _TIMEOUT = 10.0
 _PAGE_SIZE, _PAGE_TIMEOUT = 500, 60.0
@@ -58,6 +60,13 @@ class _Request:
         return f"{self.verb} {self.kind}" + (f" {name!r}" if self.name is not None else "")
 
 
+class _Page(msgspec.Struct):
+    """Its items are decoded one by one. All at once takes six times as long, mostly in the garbage collector."""
+
+    items: list[msgspec.Raw] | None = None
+    metadata: Object = {}
+
+
 class HttpCluster:
     """Implements `Cluster` and `Browser`. Made by `connect` and `browse`."""
 
@@ -80,18 +89,18 @@ class HttpCluster:
     ) -> AsyncIterator[Object]:
         query = _selector(fields) | {"limit": str(_PAGE_SIZE)}
         while True:
-            version, reply = await self._page(kind, namespace, query)
-            for item in reply.pop("items", None) or ():
-                yield from_version(kind, version, item)
-            if not (token := reply.get("metadata", {}).get("continue")):
+            version, page = await self._page(kind, namespace, query)
+            for item in page.items or ():
+                yield from_version(kind, version, _decode(item))
+            if not (token := page.metadata.get("continue")):
                 return
             query["continue"] = token
 
-    async def _page(self, kind: Kind, namespace: str | None, query: dict[str, str]) -> tuple[str, Object]:
+    async def _page(self, kind: Kind, namespace: str | None, query: dict[str, str]) -> tuple[str, _Page]:
         request = _Request("list", kind, namespace, query=query, timeout=_PAGE_TIMEOUT)
         for _ in range(_PAGE_RETRIES):
             try:
-                return await self._call(request)
+                return await self._fetch(request, _Page)
             except api.Expired as error:
                 if not error.continuation:
                     raise
@@ -100,7 +109,7 @@ class HttpCluster:
                 if error.retry_after is None:
                     raise
                 await asyncio.sleep(min(error.retry_after, _LONGEST_PAUSE))
-        return await self._call(request)
+        return await self._fetch(request, _Page)
 
     async def watch(
         self, kind: Kind, version: str, *, namespace: str | None = None, fields: Fields | None = None
@@ -146,10 +155,13 @@ class HttpCluster:
         return from_version(kind, *await self._call(request))
 
     async def _call(self, request: _Request) -> tuple[str, Object]:
+        return await self._fetch(request, Object)
+
+    async def _fetch(self, request: _Request, shape: type[T]) -> tuple[str, T]:
         with self._counting(request), self._translating(request):
             version, response = await self._open(request)
             async with aclosing(response):
-                return version, _decode(await response.aread())
+                return version, msgspec.json.decode(await response.aread(), type=shape)
 
     async def _open(self, request: _Request, *, may_reload: bool = True) -> tuple[str, httpx.Response]:
         """Tries the version that worked last and then the others, since an upgrade can add and remove them."""
@@ -227,7 +239,7 @@ def _selector(fields: Fields | None) -> dict[str, str]:
     return {"fieldSelector": ",".join(terms)} if terms else {}
 
 
-def _decode(content: bytes) -> Object:
+def _decode(content: bytes | msgspec.Raw) -> Object:
     return msgspec.json.decode(content, type=Object)
 
 
