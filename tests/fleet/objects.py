@@ -92,7 +92,7 @@ def claim(*requests, name="mine"):
 
 
 def held(name="gpu-0", by="other", claim_name=None, **result):
-    results = [{"driver": DRIVER, "pool": "a", "device": name, **result}]
+    results = [{"request": "one", "driver": DRIVER, "pool": "a", "device": name, **result}]
     pinned = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]}]}
     status = {"allocation": {"devices": {"results": results}, "nodeSelector": pinned}, "reservedFor": [{"name": by}]}
     return claim(name=claim_name or f"of-{by}") | {"status": status}

@@ -159,8 +159,8 @@ CASES = {
     "too few since a loss": ([node("a", 1), pod(limits={GPU: 2}), told("DeviceLost", "g1")], "lost", "g1 is lost"),
     "more out than Events tell of": (
         [node("a", 4, 0), APP, told("DeviceCordoned", "g0")],
-        "cordoned unavailable",
-        "the plugin has stopped",
+        "cordoned",
+        "the rest are replicas, or the plugin has stopped",
     ),
     "a plugin's pod that has just been deleted": (
         [node("a", 2, 0), node("b", 1), plugin("b"), pod("x", ONE, on="b"), APP],
@@ -285,6 +285,29 @@ CASES = {
         ],
         "withheld all-held",
         "gpu-0 is withheld: it is the earlier ID",
+    ),
+    "DRA, a new ID whose wait is over": (
+        [
+            *(*DRA, devices(device("new")), held("new"), *asking(), told("DeviceLost", "gpu-0")),
+            *(told("DeviceWithheld", "new (it waits for x/a (gpu-0 of p))"), told("DeviceHealthy", "new")),
+        ],
+        "all-held",
+        "1 of 1",
+    ),
+    "DRA, held and withdrawn, with no Event": (
+        [*DRA, device_class("nic"), devices(), held(), *asking()],
+        "unavailable all-held",
+        "gpu-0 is unavailable: a claim holds it",
+    ),
+    "DRA, the same of another class": (
+        [*DRA, device_class("nic"), devices(), held(), CLAIMING, claim(exactly("nic"))],
+        "no-node-has-it",
+        "class nic",
+    ),
+    "running on a device that has left, with no Event": (
+        [*DRA, devices(), pod(claim="mine", on="a"), held(claim_name="mine")],
+        "unavailable",
+        "left the ResourceSlices",
     ),
     "DRA, an administrator's taint": (
         [*DRA, devices(device()), taint_rule({"pool": "a"}), taint_rule(None), *asking()],

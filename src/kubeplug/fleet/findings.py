@@ -17,7 +17,7 @@ PLUGIN_HELP = (
 )
 OUTAGE_HELP = {
     "unhealthy": f"Repair, reset or replug the device. Its plugin's log says more, as does {ON_THE_NODE}.",
-    "lost": "Plug the device in again, or see the node's kernel log for why it left.",
+    "lost": "Plug the device in again, or see the node's kernel log for why it left. A new ID also reads as a loss.",
     "cordoned": "When the device is fit again, run `kubeplug uncordon ID` on its node.",
     "withheld": (f"A pod still has this hardware under an earlier ID or config. End that pod; {ON_THE_NODE} names it."),
     "tainted": "Remove the taint or its rule, or give the request a toleration for it.",

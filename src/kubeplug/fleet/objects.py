@@ -174,6 +174,8 @@ class Share:
     consumed: Mapping[str, Fraction] | None
     """None if it has the whole device."""
     node: str
+    device_class: str
+    """Empty if the request had alternatives."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,10 +239,14 @@ class Fleet:
         names = [user["name"] for user in users] or [f"claim {body['metadata']['name']}"]
         holders = tuple(Holder(namespace, name) for name in names)
         node = intern(_pinned_node(body.get("status", {}).get("allocation", {}).get("nodeSelector")))
+        requests = body["spec"].get("devices", {}).get("requests", ())
+        classes = {each["name"]: intern(each["exactly"]["deviceClassName"]) for each in requests if "exactly" in each}
         for key, result in allocated(body):
             if not result.get("adminAccess"):
                 consumed = quantities(result.get("consumedCapacity", {}), key[0]) if "shareID" in result else None
-                self.shares.setdefault(key, []).append(Share(holders, consumed, node))
+                self.shares.setdefault(key, []).append(
+                    Share(holders, consumed, node, classes.get(result.get("request"), ""))
+                )
 
     def add_taint_rule(self, body: Object) -> None:
         chosen = body["spec"].get("deviceSelector")

@@ -1,8 +1,9 @@
 """Why devices are out of service, as taints and kubeplug's Events tell it."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.objects import Device, Event, in_order
@@ -28,7 +29,7 @@ class Outage:
     uncertain: bool = False
     """Whether the device may be of another resource or class than the one in question."""
 
-    def is_named(self, dra_name: object) -> bool:
+    def is_named(self, dra_name: str) -> bool:
         """An Event has the device's ID, of which its name under DRA is made."""
         return dns_label(self.device) == dra_name
 
@@ -43,13 +44,15 @@ class Outage:
 
 def reported_in(events: Iterable[Event]) -> dict[str, list[Outage]]:
     """By driver, the devices that are out of service by the last Event about each. Events last an hour, by default."""
-    latest: dict[str, dict[str, Outage | None]] = {}
+    by_driver: defaultdict[str, list[Outage]] = defaultdict(list)
     for event in in_order(events):
         if told := re.fullmatch(r"\S+: now [^:]+: (.+)", event.message, re.DOTALL):
-            state = _STATES.get(event.reason)
-            for device, reason in _listed(told[1]):
-                latest.setdefault(event.source, {})[device] = Outage(state, device, reason) if state else None
-    return {driver: _with_former_ids(list(filter(None, found.values()))) for driver, found in latest.items()}
+            by_driver[event.source] += [Outage(_STATES.get(event.reason, ""), *entry) for entry in _listed(told[1])]
+    return {driver: _still_out(history) for driver, history in by_driver.items()}
+
+
+def in_no_slice(name: str) -> Outage:
+    return Outage("unavailable", name, "a claim holds it, and it has left the ResourceSlices")
 
 
 def of_taint(device: Device, taint: Object, reported: Iterable[Outage]) -> Outage:
@@ -60,16 +63,20 @@ def of_taint(device: Device, taint: Object, reported: Iterable[Outage]) -> Outag
     return next((each for each in reported if each.state in states and each.is_about(device)), Outage(states[0], name))
 
 
-def _with_former_ids(outages: Sequence[Outage]) -> list[Outage]:
-    """An ID that a withheld device waits for is gone, but nobody has unplugged its hardware."""
-    waits = " ".join(outage.reason for outage in outages if outage.state == "withheld")
-    awaited = set(re.findall(r"\((\S+?)(?:::\d+)? of ", waits))
-    return [
-        replace(outage, state="withheld", reason="it is the earlier ID")
-        if outage.state == "lost" and {outage.device, dns_label(outage.device)} & awaited
-        else outage
-        for outage in outages
-    ]
+def _still_out(history: Iterable[Outage]) -> list[Outage]:
+    """An ID that a withheld device waits for is gone too, but nobody has unplugged its hardware."""
+    latest: dict[str, Outage] = {}
+    successors: dict[str, str] = {}
+    for news in history:
+        latest[news.device] = news
+        successors.pop(news.device, None)
+        if news.state == "withheld":
+            awaited = re.findall(r"\((\S+?)(?:::\d+)? of ", news.reason)
+            lost = [id for id, old in latest.items() if old.state == "lost"]
+            successors |= {id: news.device for id in lost if id in awaited or dns_label(id) in awaited}
+    for id, successor in successors.items():
+        latest[id] = Outage("withheld" if latest[successor].state == "withheld" else "", id, "it is the earlier ID")
+    return [outage for outage in latest.values() if outage.state]
 
 
 def _listed(text: str) -> Iterator[tuple[str, str]]:

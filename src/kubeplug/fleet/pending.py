@@ -189,7 +189,7 @@ class _Pending:
                 stock = self._stocktaker.of_pool(
                     pool, devices, demand.tolerations, demand.capacity, demand.admin_access
                 )
-                stock += self._withdrawn(demand, pool)
+                stock += self._withdrawn(demand, device_class, pool)
                 node, reach = pool[0].node, pool[0].node_selector
                 nodes = [node] if node else [name for name, each in self._nodes.items() if matches(reach, each)]
                 for name in nodes if stock.total or stock.outages else ():
@@ -201,15 +201,17 @@ class _Pending:
                     stocks[name] = stock
         return {name: stocks[name] for name in sorted(stocks) if name in self._nodes}
 
-    def _withdrawn(self, demand: _Demand, pool: Sequence[Slice]) -> Stock:
-        """Those that Events tell of. Nothing shows their attributes, so the request may not select them."""
-        stock = self._stocktaker.withdrawn(pool)
-        if not (told := [outage for outage in stock.outages if outage.state != "unavailable"]):
-            return Stock()
-        named = [selectors.drivers_named(each.selectors) for each in self._fleet.classes.values()]
-        uncertain = bool(demand.selectors or demand.capacity) or sum(pool[0].driver in each for each in named) > 1
-        out = sum(outage.state != "lost" for outage in told)
-        return Stock(total=out, out=out, outages=[replace(outage, uncertain=uncertain) for outage in told])
+    def _withdrawn(self, demand: _Demand, device_class: DeviceClass, pool: Sequence[Slice]) -> Stock:
+        """Nothing shows their attributes, so the request may not select them."""
+        is_narrower = bool(demand.selectors or demand.capacity)
+        stock = self._stocktaker.withdrawn(pool, set() if is_narrower else {device_class.name})
+        if stock.outages:
+            named = [selectors.drivers_named(each.selectors) for each in self._fleet.classes.values()]
+            has_other_classes = sum(pool[0].driver in each for each in named) > 1
+            for index, outage in enumerate(stock.outages):
+                is_of_class = not has_other_classes or any(outage.is_named(str(name)) for _, name in stock.holders)
+                stock.outages[index] = replace(outage, uncertain=is_narrower or not is_of_class)
+        return stock
 
     def _shortage(self, demand: _Demand, stocks: Mapping[str, Stock]) -> Iterator[Finding]:
         within_reach = {node: stock for node, stock in stocks.items() if node not in self._obstacles}
@@ -383,7 +385,7 @@ class _Pending:
 def scheduler_message(case: Case) -> str:
     failures = [event.message for event in in_order(case.events) if event.reason == "FailedScheduling"]
     message: str = condition(case.pod, "PodScheduled").get("message") or "".join(failures[-1:])
-    return message.partition(" preemption:")[0].rstrip(", ")
+    return re.split(" (?:preemption:|still not schedulable|no new claims to deallocate)", message)[0]
 
 
 def _no_match(demand: _Demand, devices: Sequence[Device]) -> Finding:
@@ -399,5 +401,5 @@ def _no_match(demand: _Demand, devices: Sequence[Device]) -> Finding:
         else:
             near = near_miss(name, values)
             details.append(f"No device has {name}." + (f" Did you mean {near}?" if near else ""))
-    summary = f"None of the {counted(len(devices), 'device')} of {demand} matches the request."
+    summary = f"The cluster has {counted(len(devices), 'device')} of {demand}, and the request selects none."
     return Finding("no-match", summary, "Change the request, and create the claim anew.", details)

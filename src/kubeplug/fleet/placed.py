@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.findings import ON_THE_NODE, OUTAGE_HELP, PLUGIN_HELP, Finding
 from kubeplug.fleet.objects import Case, Fleet, allocated, extended_requests, in_order, plugin_requests
+from kubeplug.fleet.outages import in_no_slice
 from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.text import name_some
 
@@ -147,8 +148,9 @@ def _sick(case: Case, fleet: Fleet) -> Iterator[Finding]:
     for key, result in mine.items():
         if key in published:
             outages += stocktaker.outages_of(published[key], node, result.get("tolerations", ()))
-        elif stocktaker.publishes(node, key[0]):
-            outages += [outage for outage in stocktaker.reported(node, key[0]) if outage.is_named(key[2])]
+        elif any(key[:2] == (pool[0].driver, pool[0].pool) for pool in stocktaker.pools):
+            told = [outage for outage in stocktaker.reported(node, key[0]) if outage.is_named(key[2])]
+            outages += told or [in_no_slice(key[2])]
     by_state = {each.state: [str(other) for other in outages if other.state == each.state] for each in outages}
     unhealthy = [
         f"{item['resourceID']} is unhealthy" + (f": {item['message']}" if item.get("message") else "")

@@ -39,9 +39,7 @@ async def read_fleet(browser: Browser, namespace: str) -> Fleet:
     await reader.read(api.DEVICE_CLASSES, reader.fleet.add_class)  # Alone, so that a credential helper runs once.
     await _together(*reader.everything())
     if api.NODES in reader.fleet.unread and not reader.fleet.slices:
-        raise KubeplugError(
-            "; ".join(reader.fleet.unread.values()) + "; ask for these rights, or use another --context"
-        )
+        raise KubeplugError(f"{reader.fleet.unread[api.NODES]}; ask for that right, or use another --context")
     return reader.fleet
 
 

@@ -1,18 +1,16 @@
 """Counts a node's devices as the scheduler does: how many are free, who has the rest, and why any are out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import product
 
 from kubeplug.cluster.api import PODS, RESOURCE_SLICES, Object
 from kubeplug.fleet.objects import Device, Fleet, Holder, Node, Slice, in_order, quantities
-from kubeplug.fleet.outages import Outage, of_taint, reported_in
+from kubeplug.fleet.outages import Outage, in_no_slice, of_taint, reported_in
 from kubeplug.fleet.placement import untolerated
 from kubeplug.model.text import name_some
-
-_NO_WORD = "unhealthy, cordoned or withheld"
 
 
 @dataclass(slots=True)
@@ -67,16 +65,19 @@ class Stocktaker:
         told = self._reported_of(node, resource)
         stock.outages = [outage for outage in told if stock.out or outage.state == "lost"]
         stopped = [] if usable else self.stopped_plugins(node.name, resource)
-        running = [pod for pod in self._fleet.plugins.get(node.name, ()) if not pod.trouble]
-        if stopped and not running:
+        has_plugin = any(not pod.trouble for pod in self._fleet.plugins.get(node.name, ()))
+        # The kubelet keeps a stopped plugin's capacity for five minutes. One with no pod may run under systemd.
+        may_have_stopped = stock.out > len(told) and not usable and not has_plugin
+        if stopped and not has_plugin:
             stock.outages = stopped
-        elif stock.out and not usable and not running and len(told) < stock.out:
-            if missing := self.missing_plugin(node.name, resource):
-                stock.outages = [Outage("plugin-not-running", reason=missing)]
-            else:  # It may run under systemd. The kubelet keeps a stopped plugin's capacity for five minutes.
-                stock.outages.append(Outage("unavailable", reason=f"the plugin has stopped, or they are {_NO_WORD}"))
+        elif may_have_stopped and (missing := self.missing_plugin(node.name, resource)):
+            stock.outages = [Outage("plugin-not-running", reason=missing)]
         elif stock.out and not told:
-            stock.outages = [*stopped, Outage("unavailable", reason=_NO_WORD)]
+            reason = "unhealthy, cordoned or withheld" + ", or the plugin has stopped" * may_have_stopped
+            stock.outages = [*stopped, Outage("unavailable", reason=reason)]
+        elif may_have_stopped:
+            reasons = told[-1].reason, "the rest are replicas, or the plugin has stopped"
+            stock.outages[-1] = replace(told[-1], reason="; ".join(filter(None, reasons)))
         else:
             stock.outages += stopped
         return stock
@@ -136,18 +137,22 @@ class Stocktaker:
             stock.outages.append(Outage("unavailable", reason=reason))
         return stock
 
-    def withdrawn(self, pool: Sequence[Slice]) -> Stock:
-        """What is in no slice: what kubeplug withholds, and without the taints gate what is sick or cordoned."""
+    def withdrawn(self, pool: Sequence[Slice], classes: Set[str] | None = None) -> Stock:
+        """What is in no slice: what kubeplug withholds, and without the taints gate what is sick or cordoned.
+
+        Events tell of these, and so do claims: all, or those that asked for one of `classes`.
+        """
         first, stock = pool[0], Stock()
         told, held = self.reported(first.node, first.driver), self._held.get((first.driver, first.pool), ())
         devices = {device.key[2]: device for each in pool for device in each.devices}
         stock.outages = [each for each in told if not any(each.is_about(device) for device in devices.values())]
         for name in (name for name in held if name not in devices):
             shares = self._fleet.shares[first.driver, first.pool, name]
-            stock.holders += [(holder, name) for share in shares for holder in share.holders]
-            stock.held += 1
-            if not any(each.is_named(name) for each in stock.outages):
-                stock.outages.append(Outage("unavailable", name, "it is held, and in no ResourceSlice"))
+            if classes is None or any(share.device_class in classes for share in shares):
+                stock.holders += [(holder, name) for share in shares for holder in share.holders]
+                stock.held += 1
+                if not any(each.is_named(name) for each in stock.outages):
+                    stock.outages.append(in_no_slice(name))
         stock.total = stock.out = max(stock.held, sum(each.state != "lost" for each in stock.outages))
         return stock
 
