@@ -123,7 +123,7 @@ async def _together(*reads: Coroutine[Any, Any, None]) -> None:
         async with asyncio.TaskGroup() as group:
             for read in reads:
                 group.create_task(read)
-    except* KubeplugError as errors:
+    except ExceptionGroup as errors:  # Under `except*`, Python 3.11.2 would wrap what is raised in a group again.
         raise errors.exceptions[0] from None
 
 
