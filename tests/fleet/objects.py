@@ -59,8 +59,10 @@ def with_more(body, resource, total, usable):
     return body
 
 
-def told(reason, devices, **more):
-    return event(reason, f"{DRIVER}: now so: {devices}", **more)
+def told(reason, devices, of=GPU, **more):
+    body = event(reason, f"{DRIVER}: now so: {devices}", **more)
+    body["metadata"]["annotations"] = {"kubeplug/resources": of}
+    return body
 
 
 def cel(*expressions):

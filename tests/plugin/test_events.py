@@ -67,3 +67,6 @@ async def test_an_instance_that_stands_by_does_not_repeat_the_events(node):
             driver.set()
         await pass_time(2)
     assert written(node) == [("DeviceLost", "now gone: a")]
+    assert [each["metadata"]["annotations"] for each in node.cluster.objects(EVENTS)] == [
+        {"kubeplug/resources": RESOURCE}
+    ]

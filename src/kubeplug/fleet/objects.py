@@ -9,6 +9,7 @@ from functools import lru_cache
 from sys import intern
 
 from kubeplug.cluster.api import Kind, Object
+from kubeplug.model.names import RESOURCES_ANNOTATION
 from kubeplug.model.quantity import parse_quantity
 
 CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
@@ -185,6 +186,8 @@ class Event:
     reason: str
     source: str
     message: str
+    resources: tuple[str, ...]
+    """Those of the devices that one of kubeplug's tells of."""
 
     @classmethod
     def of(cls, body: Object) -> "Event":
@@ -192,9 +195,9 @@ class Event:
         source = body.get("source", {}).get("component") or body.get("reportingComponent", "")
         version = body["metadata"].get("resourceVersion", "")
         time = time or body["metadata"].get("creationTimestamp", "")
-        return cls(
-            time, int(version) if version.isdecimal() else 0, body.get("reason", ""), source, body.get("message", "")
-        )
+        resources = tuple(body["metadata"].get("annotations", {}).get(RESOURCES_ANNOTATION, "").split())
+        number = int(version) if version.isdecimal() else 0
+        return cls(time, number, body.get("reason", ""), source, body.get("message", ""), resources)
 
 
 @dataclass

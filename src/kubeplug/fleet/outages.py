@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.objects import Device, Event, in_order
@@ -28,6 +28,8 @@ class Outage:
     reason: str = ""
     uncertain: bool = False
     """Whether the device may be of another resource or class than the one in question."""
+    resources: tuple[str, ...] = ()
+    """It is of one of these, by the Event that tells of it."""
 
     def is_named(self, dra_name: str) -> bool:
         """An Event has the device's ID, of which its name under DRA is made."""
@@ -47,7 +49,8 @@ def reported_in(events: Iterable[Event]) -> dict[str, list[Outage]]:
     by_driver: defaultdict[str, list[Outage]] = defaultdict(list)
     for event in in_order(events):
         if told := re.fullmatch(r"\S+: now [^:]+: (.+)", event.message, re.DOTALL):
-            by_driver[event.source] += [Outage(_STATES.get(event.reason, ""), *entry) for entry in _listed(told[1])]
+            state, listed = _STATES.get(event.reason, ""), _listed(told[1])
+            by_driver[event.source] += [Outage(state, *entry, resources=event.resources) for entry in listed]
     return {driver: _still_out(history) for driver, history in by_driver.items()}
 
 
@@ -75,7 +78,8 @@ def _still_out(history: Iterable[Outage]) -> list[Outage]:
             lost = [id for id, old in latest.items() if old.state == "lost"]
             successors |= {id: news.device for id in lost if id in awaited or dns_label(id) in awaited}
     for id, successor in successors.items():
-        latest[id] = Outage("withheld" if latest[successor].state == "withheld" else "", id, "it is the earlier ID")
+        state = "withheld" if latest[successor].state == "withheld" else ""
+        latest[id] = replace(latest[id], state=state, reason="it is the earlier ID")
     return [outage for outage in latest.values() if outage.state]
 
 

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
@@ -79,7 +78,10 @@ def _as_json(row: _Row, fleet: Fleet) -> Object:
             | ({"count": what, "device": None} if isinstance(what, int) else {"count": 1, "device": what})
             for holder, what in stock.holders
         ],
-        "outages": list(map(asdict, stock.outages)),
+        "outages": [
+            {"state": each.state, "device": each.device, "reason": each.reason, "uncertain": each.uncertain}
+            for each in stock.outages
+        ],
     }
 
 

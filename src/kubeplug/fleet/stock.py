@@ -83,20 +83,14 @@ class Stocktaker:
         return stock
 
     def _reported_of(self, node: Node, resource: str) -> list[Outage]:
-        """An Event names its driver and no resource. A driver's name mostly ends in its resources' domain."""
-        found = []
-        for driver, outages in self._reported.get(node.name, {}).items():
-            own = [name for name in node.capacity if f".{driver}".endswith("." + name.partition("/")[0])]
-            if self.publishes(node.name, driver) or resource not in (own := own or list(node.capacity)):
-                continue
-            short = [name for name in own if node.allocatable.get(name, 0) < node.capacity[name]]
-            emptied = [name for name in own if not node.capacity[name]]
-            for outage in outages:
-                # A lost device stays in the capacity only while a pod holds it.
-                suspects = (short + emptied or own) if outage.state == "lost" else short
-                if resource in suspects and (len(suspects) == 1 or resource in short + emptied):
-                    found.append(replace(outage, uncertain=len(suspects) > 1))
-        return found
+        """An Event about devices of several resources does not say which is whose."""
+        return [
+            replace(outage, uncertain=len(outage.resources) > 1)
+            for driver, outages in self._reported.get(node.name, {}).items()
+            if not self.publishes(node.name, driver)
+            for outage in outages
+            if resource in outage.resources
+        ]
 
     def of_pool(
         self,

@@ -8,6 +8,9 @@ DNS_SUBDOMAIN = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(\.{_LABEL})*")
 QUALIFIED_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 """What follows the slash in the name of a label, a taint or a resource. Match all three with `fullmatch`."""
 
+RESOURCES_ANNOTATION = "kubeplug/resources"
+"""On our Events: the resources of the devices that one tells of, with spaces between."""
+
 _CDI_PART = r"[A-Za-z]([-\w.]*[A-Za-z0-9])?"
 _CDI_NAME = re.compile(rf"{_CDI_PART}/{_CDI_PART}=[A-Za-z0-9]([-\w.:]*[A-Za-z0-9])?", re.ASCII)
 

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from kubeplug.cluster.api import EVENTS, Cluster, Forbidden, Object
 from kubeplug.errors import describe
 from kubeplug.model.device import Health
+from kubeplug.model.names import RESOURCES_ANNOTATION
 from kubeplug.model.text import name_some, printable, truncated
 from kubeplug.plugin.conditions import DeviceCondition, device_conditions
 from kubeplug.plugin.context import PluginContext
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 EVENT_BURST = 5
 _LONGEST_MESSAGE = 1024
 _MOST_LOST = 1000
+_MOST_RESOURCES = 100
 _DEVICES_A_SECOND = 20_000  # A look at many devices waits until the kubelet has its list.
 _HEALTHY, _LOST = "Healthy", "gone"
 _REASONS = {
@@ -82,7 +84,8 @@ class EventReporter:
             pauses = [await self._report_refusal()]
             for driver, (state, changed) in self._changes().items():
                 names = name_some([f"{id} ({text})" if text else id for (_, _, id), text in changed.items()])
-                pauses.append(pause := await self._write(driver, _REASONS[state], f"{driver}: now {state}: {names}"))
+                message, resources = f"{driver}: now {state}: {names}", {resource for _, resource, _ in changed}
+                pauses.append(pause := await self._write(driver, _REASONS[state], message, resources))
                 if not pause:
                     self._reported |= dict.fromkeys(changed, state)
             soonest = min((pause for pause in pauses if pause is not None), default=None)
@@ -120,13 +123,13 @@ class EventReporter:
             self._reported_refusal = refusal
         return pause
 
-    async def _write(self, component: str, reason: str, message: str) -> float:
+    async def _write(self, component: str, reason: str, message: str, resources: Collection[str] = ()) -> float:
         """Returns 0 once that is done with, and else the seconds after which to try again."""
         if pause := self._limiters[component].delay():
             return pause
         self._limiters[component].take()
         try:
-            await self._cluster.create(EVENTS, _event(component, self._node, reason, message))
+            await self._cluster.create(EVENTS, _event(component, self._node, reason, message, resources))
         except Exception as error:  # A proxy can answer anything.
             log.log(logging.DEBUG if self._warned else logging.WARNING, "%s: %s", component, describe(error))
             self._warned = True
@@ -134,10 +137,14 @@ class EventReporter:
         return 0
 
 
-def _event(component: str, node: str, reason: str, message: str) -> Object:
+def _event(component: str, node: str, reason: str, message: str, resources: Collection[str]) -> Object:
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return {
-        "metadata": {"name": f"{node[:200].rstrip('.-')}.{secrets.token_hex(8)}", "namespace": "default"},
+        "metadata": {
+            "name": f"{node[:200].rstrip('.-')}.{secrets.token_hex(8)}",
+            "namespace": "default",
+            "annotations": {RESOURCES_ANNOTATION: " ".join(sorted(resources)[:_MOST_RESOURCES])},
+        },
         # `kubectl describe node` finds a Node's Events by its name in place of its UID, as the kubelet writes them.
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
         "type": "Normal" if reason in (_REASONS[_HEALTHY], _REASONS["cordoned"]) else "Warning",
