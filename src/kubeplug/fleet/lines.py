@@ -6,10 +6,10 @@ This does without rich, which takes seconds to lay out a table of 5,000 nodes.
 import sys
 import textwrap
 from collections.abc import Iterable
-from io import TextIOWrapper
 from unicodedata import east_asian_width
 
 from kubeplug.model.text import printable
+from kubeplug.system.streams import escape_unencodable
 
 WIDTH = 80
 
@@ -28,6 +28,5 @@ def wrapped(text: str, first: str = "", hanging: str | None = None) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a message's characters.
+    escape_unencodable(sys.stdout)
     print("\n".join(lines))

@@ -1,7 +1,6 @@
 """Output for people. Text from devices and peers is never read as markup or as escape codes."""
 
 from collections.abc import Iterable, Sequence
-from io import TextIOWrapper
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +10,7 @@ from kubeplug.driver import Driver
 from kubeplug.model.device import Device, Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.text import printable
+from kubeplug.system.streams import escape_unencodable
 
 _HEALTH_STYLES = {Health.HEALTHY: "green", Health.UNHEALTHY: "red", Health.UNKNOWN: "yellow"}
 _PIPED_WIDTH = 10_000  # Nothing is wrapped or cut where a program may be reading.
@@ -18,8 +18,7 @@ _PIPED_WIDTH = 10_000  # Nothing is wrapped or cut where a program may be readin
 
 def make_console(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if isinstance(console.file, TextIOWrapper):
-        console.file.reconfigure(errors="backslashreplace")  # The locale may lack a user's characters.
+    escape_unencodable(console.file)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     return console
