@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kubeplug.daemon.control import Answer, Message, ask_instances
+from kubeplug.daemon.control import SHOWN_OF_A_HASH, Answer, Message, ask_instances
 from kubeplug.errors import KubeplugError
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.terminal.cluster import cluster_options
@@ -92,7 +92,8 @@ def _print(report: Message) -> None:
 
 def _names(device: Message) -> list[str]:
     """Shortens an ID that is a hash, which `cordon` takes too, and says its node."""
-    return [device["id"][:12], *device["nodes"][:1]] if re.fullmatch("[0-9a-f]{40}", device["id"]) else [device["id"]]
+    id = device["id"]
+    return [id[:SHOWN_OF_A_HASH], *device["nodes"][:1]] if re.fullmatch("[0-9a-f]{40}", id) else [id]
 
 
 def _state(device: Message) -> str:

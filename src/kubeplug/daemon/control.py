@@ -30,6 +30,9 @@ log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 
+SHOWN_OF_A_HASH = 12
+"""The characters of a hashed ID that `status` prints, and so that people type for `cordon`."""
+
 _DIRECTORY = "control"
 _LONGEST_REQUEST = 64 * 1024
 _TIMEOUT = 20.0

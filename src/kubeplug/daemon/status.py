@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from importlib.metadata import version
 
-from kubeplug.daemon.control import ControlSocket, Message
+from kubeplug.daemon.control import SHOWN_OF_A_HASH, ControlSocket, Message
 from kubeplug.daemon.reload import Reloader
 from kubeplug.driver import Api
 from kubeplug.errors import KubeplugError
@@ -24,7 +24,6 @@ from kubeplug.wire.rpc import RpcError
 log = logging.getLogger(__name__)
 
 _SHORTEST_PREFIX = 8
-_SHOWN_OF_A_HASH = 12
 _SHORT_ID = 24  # The start of a shorter one is more likely a slip than an abbreviation.
 _POD_TIMEOUT = 3.0  # For all the Pods of one answer, since the API server may be down.
 
@@ -248,7 +247,7 @@ def _advice(text: str, names: Iterable[str]) -> str:
     """Suggests the nearest name. People type a path or a resource by its last part, and a long ID by its start."""
     known: dict[str, str] = {}
     for name in names:
-        start = name[:_SHOWN_OF_A_HASH] if len(name) > _SHORT_ID else name
+        start = name[:SHOWN_OF_A_HASH] if len(name) > _SHORT_ID else name
         known |= dict.fromkeys(map(str.lower, [name, start, name.rpartition("/")[2]]), name)
     near = difflib.get_close_matches(text.lower()[:256], list(known), n=1)
     return f"did you mean {known[near[0]]!r}?" if near else "'kubeplug status' lists them"
