@@ -1,7 +1,7 @@
 """Why the scheduler finds no node for a pod. No I/O."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -70,6 +70,9 @@ class _Pending:
         self._case, self._fleet, self._spec = case, fleet, case.pod["spec"]
         self._stocktaker = Stocktaker(fleet)
         self._missing_pools = {(driver, node) for driver, node, _ in self._stocktaker.of_missing_pools()}
+        self._class_counts = Counter(
+            driver for each in fleet.classes.values() for driver in selectors.drivers_named(each.selectors)
+        )
         self._unsure = False
         self._nodes = fleet.nodes
         if api.NODES in fleet.unread:
@@ -205,12 +208,10 @@ class _Pending:
         """Nothing shows their attributes, so the request may not select them."""
         is_narrower = bool(demand.selectors or demand.capacity)
         stock = self._stocktaker.withdrawn(pool, set() if is_narrower else {device_class.name})
-        if stock.outages:
-            named = [selectors.drivers_named(each.selectors) for each in self._fleet.classes.values()]
-            has_other_classes = sum(pool[0].driver in each for each in named) > 1
-            for index, outage in enumerate(stock.outages):
-                is_of_class = not has_other_classes or any(outage.is_named(str(name)) for _, name in stock.holders)
-                stock.outages[index] = replace(outage, uncertain=is_narrower or not is_of_class)
+        has_other_classes = self._class_counts[pool[0].driver] > 1
+        for index, outage in enumerate(stock.outages):
+            is_of_class = not has_other_classes or any(outage.is_named(str(name)) for _, name in stock.holders)
+            stock.outages[index] = replace(outage, uncertain=is_narrower or not is_of_class)
         return stock
 
     def _shortage(self, demand: _Demand, stocks: Mapping[str, Stock]) -> Iterator[Finding]:

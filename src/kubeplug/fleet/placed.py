@@ -148,7 +148,7 @@ def _sick(case: Case, fleet: Fleet) -> Iterator[Finding]:
     for key, result in mine.items():
         if key in published:
             outages += stocktaker.outages_of(published[key], node, result.get("tolerations", ()))
-        elif any(key[:2] == (pool[0].driver, pool[0].pool) for pool in stocktaker.pools):
+        elif stocktaker.has_pool(*key[:2]):
             told = [outage for outage in stocktaker.reported(node, key[0]) if outage.is_named(key[2])]
             outages += told or [in_no_slice(key[2])]
     by_state = {each.state: [str(other) for other in outages if other.state == each.state] for each in outages}

@@ -48,6 +48,7 @@ class Stocktaker:
         pools: defaultdict[tuple[str, str], list[Slice]] = defaultdict(list)
         for found in fleet.slices:
             pools[found.driver, found.pool].append(found)
+        self._published = set(pools)
         self.pools: list[list[Slice]] = []
         """Each pool's newest slices."""
         self._drivers: defaultdict[str, set[str]] = defaultdict(set)
@@ -152,9 +153,8 @@ class Stocktaker:
 
     def of_missing_pools(self) -> Iterator[tuple[str, str, Stock]]:
         """The driver, the node and what claims hold, where the kubelet has removed a stopped driver's slices."""
-        published = {(pool[0].driver, pool[0].pool) for pool in self.pools}
         for (driver, pool), names in self._held.items() if RESOURCE_SLICES not in self._fleet.unread else ():
-            if (driver, pool) not in published:
+            if not self.has_pool(driver, pool):
                 shares = [(share, name) for name in names for share in self._fleet.shares[driver, pool, name]]
                 stock = Stock(total=len(names), held=len(names), out=len(names))
                 stock.holders = [(holder, name) for share, name in shares for holder in share.holders]
@@ -171,6 +171,9 @@ class Stocktaker:
 
     def reported(self, node: str, driver: str) -> Sequence[Outage]:
         return self._reported.get(node, {}).get(driver, ())
+
+    def has_pool(self, driver: str, pool: str) -> bool:
+        return (driver, pool) in self._published
 
     def publishes(self, node: str, driver: str) -> bool:
         return driver in self._drivers.get(node, ())
