@@ -277,20 +277,16 @@ async def test_an_outranked_profile_is_ready_whatever_config_it_started_on(kubel
 
 
 async def test_a_profile_that_gives_way_takes_its_slices_back_and_a_device_plugin_writes_events(root, ask, monkeypatch):
-    async def until(kind, condition):
-        while not condition((await node.cluster.list(kind)).items):
-            await asyncio.sleep(0.02)
-
     async with Node(root) as node, served_over_http(node.cluster, root / "kubeconfig"), asyncio.timeout(25):
         monkeypatch.setenv("KUBEPLUG_KUBECONFIG", str(root / "kubeconfig"))
         common = "--driver=simulated", f"--node-name={node.node_name}", f"--cdi-dir={root}/cdi"
         with Monitored(root, *common, "--profile=release/b", "--api=dra"):
-            await until(RESOURCE_SLICES, bool)
+            await eventually(lambda: node.cluster.objects(RESOURCE_SLICES))
             with Monitored(root, *common, "--profile=release/a") as first:
-                await until(RESOURCE_SLICES, lambda slices: not slices)
+                await eventually(lambda: not node.cluster.objects(RESOURCE_SLICES))
                 await eventually(lambda: f"{GPU}: registered" in first.log)
                 await ask("cordon", "gpu-0")
-                await until(EVENTS, lambda events: "DeviceCordoned" in str(events))
+                await eventually(lambda: "DeviceCordoned" in str(node.cluster.objects(EVENTS)))
 
 
 async def test_an_api_server_that_hangs_costs_an_answer_one_time_out_however_many_holders_are_stale(monkeypatch):
