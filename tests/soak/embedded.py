@@ -16,10 +16,10 @@ from kubeplug.node.api_server import private_api_server
 from kubeplug.node.releases import Timers
 from kubeplug.system.tasks import background
 from tests.soak.disk import Disk, back_door, in_own_namespace
-from tests.soak.proxy import Proxy
 from tests.soak.target import DRIVER, PodState, Target, unless_equal
 from tests.support import sides
 from tests.support.processes import KUBEPLUG, Process
+from tests.support.proxy import Proxy
 
 
 class Embedded(Target):

@@ -12,10 +12,10 @@ from tests.cluster import claims
 from tests.cluster.harness import NODE, Cluster
 from tests.cluster.network import child_of, in_network_of, node_process
 from tests.soak.disk import Disk, back_door
-from tests.soak.proxy import Proxy
 from tests.soak.target import DRIVER, PodState, Target
 from tests.support import sides
 from tests.support.processes import KUBEPLUG
+from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
 _PODS = "/api/v1/namespaces/default/pods"

@@ -1,4 +1,4 @@
-"""Stands between the plugin and the soak's own API server, and fails on request. It adds no credentials."""
+"""Stands between a client and a test's own API server, and fails on request. It adds no credentials."""
 
 import asyncio
 import json
