@@ -1,11 +1,10 @@
 """The `Cluster` contract, on a real API server."""
 
-import json
+import asyncio
 import socket
-import socketserver
-import threading
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -13,41 +12,18 @@ from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES, Conflict, Exp
 from kubeplug.cluster.http import connect
 from kubeplug.node.controlplane.validation import Features
 from tests.cluster_api.contract import Contract, a_slice
+from tests.support.proxy import Proxy
 
 SERVICE_ACCOUNTS = Kind("ServiceAccount", "serviceaccounts", namespaced=True)
 DEFINITIONS = Kind("CustomResourceDefinition", "customresourcedefinitions", "apiextensions.k8s.io")
 
 
-def pump(source, sink):
-    with suppress(OSError):
-        while data := source.recv(65536):
-            sink.sendall(data)
-        sink.shutdown(socket.SHUT_WR)
-
-
 @pytest.fixture
-def kubeconfig(shared_cluster, tmp_path):
+async def kubeconfig(shared_cluster, tmp_path):
     """The lab has its own network, so a port here leads to its API socket."""
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.socket(socket.AF_UNIX) as lab:
-                lab.connect(str(shared_cluster.directory / "api.sock"))
-                back = threading.Thread(target=pump, args=(lab, self.request))
-                back.start()
-                pump(self.request, lab)
-                back.join()
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        config = {
-            "current-context": "lab",
-            "clusters": [{"name": "lab", "cluster": {"server": f"http://127.0.0.1:{server.server_address[1]}"}}],
-            "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    proxy = Proxy(partial(asyncio.open_unix_connection, shared_cluster.directory / "api.sock"))
+    async with proxy.serving(socket.create_server(("127.0.0.1", 0)), tmp_path / "kubeconfig", {}):
         yield tmp_path / "kubeconfig"
-        server.shutdown()
 
 
 class TestContract(Contract):
