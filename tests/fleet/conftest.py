@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from functools import reduce
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -16,6 +17,8 @@ PAGE = 2
 
 
 class Server(ThreadingHTTPServer):
+    daemon_threads = False  # So that closing waits for them.
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -56,6 +59,11 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        # A command that is refused one list drops its others. The traceback would land in that command's output.
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
         url = urlsplit(self.path)
         self.server.tokens.append(self.headers["Authorization"])
