@@ -23,6 +23,7 @@ from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.forks import close_on_fork
 from kubeplug.system.latest import Signal
+from kubeplug.system.sockets import remove_if_dead
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import on_change
 
@@ -49,11 +50,11 @@ def _short(path: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
-def _connect(path: Path, timeout: float) -> socket.socket:
+def _connect(path: Path) -> socket.socket:
     with _short(path) as address:
         client = socket.socket(socket.AF_UNIX)
         try:
-            client.settimeout(timeout)
+            client.settimeout(_TIMEOUT)
             client.connect(address)
         except OSError:
             client.close()
@@ -94,14 +95,9 @@ class ControlSocket:
         """Returns the sockets of the other instances, and removes those that killed ones have left."""
         alive = []
         for path in set(self._path.parent.glob("*.sock")) - {self._path} if self._path else ():
-            try:
-                _connect(path, 0).close()
-            except ConnectionRefusedError:
-                with suppress(OSError):
-                    path.unlink()
-                continue
-            except OSError:
-                pass
+            with suppress(OSError), _short(path) as address:
+                if remove_if_dead(address):
+                    continue
             alive.append(path)
         return alive
 
@@ -116,7 +112,7 @@ class ControlSocket:
             try:
                 parent.mkdir(mode=0o700, exist_ok=True)
                 (parent / _DIRECTORY).mkdir(mode=0o700, exist_ok=True)
-                # It listens before it has its name, or another instance would take it for a dead one.
+                # It listens before it has its name, so that whoever finds it can connect.
                 with _short(path := parent / _DIRECTORY / self._name) as address:
                     listener.bind(f"{address}~")
                     os.chmod(f"{address}~", 0o600)
@@ -201,7 +197,7 @@ def ask_instances(paths: KubeletPaths, request: Message) -> Sequence[Answer]:
     beside_claims = glob(f"{escape(os.fspath(paths.root))}/plugins/*/{_DIRECTORY}/*.sock")
     for path in sorted([*(directory / name for name in names if name.endswith(".sock")), *map(Path, beside_claims)]):
         try:
-            with _connect(path, _TIMEOUT) as client, client.makefile("rb") as replies:
+            with _connect(path) as client, client.makefile("rb") as replies:
                 pid = struct.unpack("i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))[0]
                 client.sendall(json.dumps(request).encode() + b"\n")
                 answers.append(Answer(json.loads(replies.readline()), pid != 0))

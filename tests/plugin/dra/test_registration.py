@@ -87,6 +87,15 @@ async def test_only_our_own_dead_sockets_are_removed(rig):
         assert {path.name for path in rig.sockets()} == {peer.path.name, f"{DRIVER}-x-0123abcd-reg.sock"}
 
 
+async def test_the_socket_of_an_instance_that_does_not_listen_yet_is_kept(rig):
+    rig.paths.registry.mkdir()
+    with socket.socket(socket.AF_UNIX) as starting:
+        starting.bind(str(path := rig.paths.registry / f"{DRIVER}-0123abcd-reg.sock"))
+        async with rig.serving(Scripted()):
+            await eventually(lambda: rig.sockets() - {path})
+            assert path.exists()
+
+
 async def test_the_longest_name_fits_under_a_long_root_and_a_longer_root_is_explained(rig):
     driver = Scripted(card("a"))
     driver.name = "x" * 51 + ".example.com"

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import secrets
-import socket
 from contextlib import aclosing, suppress
 from glob import escape
 from pathlib import Path
@@ -21,6 +20,7 @@ from kubeplug.plugin.state import Phase, State
 from kubeplug.plugin.timers import Timers
 from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import Backoff
+from kubeplug.system.sockets import remove_if_dead
 from kubeplug.system.tasks import first_of, move_on_after
 from kubeplug.system.watch import watch
 from kubeplug.wire import dra_methods, methods
@@ -63,12 +63,7 @@ class DraRegistration:
         pattern = f"{escape(self._prefix)}{'[0-9a-f]' * 2 * _TOKEN_BYTES}{_SUFFIX}"
         with suppress(OSError):
             for path in set(self._directory.glob(pattern)) - {self._path}:
-                with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
-                    probe.setblocking(False)
-                    try:
-                        probe.connect(str(path))
-                    except ConnectionRefusedError:
-                        path.unlink()
+                remove_if_dead(path)
 
     async def run(self) -> NoReturn:
         while True:
