@@ -112,6 +112,51 @@ async def test_a_container_keeps_a_stick_that_only_the_config_has_dropped(node, 
         assert paths(await node.restart_container(pod)) == [(str(tty), "/dev/zigbee")]
 
 
+@pytest.mark.parametrize("returns_first", [False, True])
+async def test_a_replug_under_an_earlier_pod_does_not_make_the_next_one_stale(node, served, tmp_path, returns_first):
+    (tty := tmp_path / "tty0").touch()
+    port, spare = card("a", edits=Edits(nodes=[DeviceNode(tty)])), card("spare", resource="example.com/spare")
+    async with served((driver := Scripted(spare), Api.DEVICE_PLUGIN)) as serving:
+
+        async def hold_and_drop():
+            driver.set(port, spare)
+            await pass_time(2)
+            pod = await node.admit({RESOURCE: 1})
+            await pass_time(2)
+            driver.set(spare)
+            await pass_time(2)
+            return pod
+
+        def stale():
+            return [serving.account.is_stale(holding) for holding in serving.account.holdings()]
+
+        first = await hold_and_drop()
+        assert stale() == [False]
+        tty.unlink()
+        assert stale() == [True]
+        tty.touch()
+        if returns_first:  # Then nothing polls, and the pod's end goes unseen.
+            driver.set(port, spare)
+            await pass_time(30)
+        await node.delete(first)
+        await pass_time(15)
+        await hold_and_drop()
+        assert stale() == [False]
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_nothing_is_kept_of_devices_that_came_and_went(node, served, api):
+    async with served((driver := Scripted(), api)) as serving:
+        for serial in "ABC":
+            driver.set(stick(serial, "/dev/tty0"))
+            await pass_time(2)
+            await node.delete(await node.admit({RESOURCE: 1}))
+            await pass_time(15)
+        driver.set()
+        await pass_time(15)
+        assert not serving.account.following._inodes
+
+
 @pytest.mark.parametrize("api", Api)
 async def test_a_config_that_swaps_two_held_ports_moves_no_pod_onto_the_others(node, served, api):
     def ports(*numbers):

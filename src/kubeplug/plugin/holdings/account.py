@@ -181,8 +181,11 @@ class Account:
             if obstacle := self._obstacle(table, ids, claim):
                 raise obstacle
         for offer in {id(table.offers[each]): table.offers[each] for each in ids}.values():
+            device = offer.device.resource, offer.device.id
             if claim or offer.device.hotplug:
-                self.following.remember((offer.device.resource, offer.device.id), offer)
+                self.following.remember(device, offer)
+            else:
+                self.following.forget(device)
 
     def record(self, table: OfferTable, ids: Sequence[str], edits: Edits) -> Edits:
         """Stores a device plugin's grant, and returns its edits with links for the nodes that may move."""
@@ -244,6 +247,7 @@ class Account:
         """Works out afresh which holdings are orphans, and what they withhold."""
         self.is_outdated = False
         before, holdings = {orphan.holding.key for orphan in self._orphans.all}, self.holdings()
+        self.following.forget_all_but(holdings)
         offers = [self._offer_of(holding) for holding in holdings]
         orphans = [*filter(None, map(self._as_orphan, holdings, offers)), *self._untraced()]
         if orphans != self._orphans.all:

@@ -1,6 +1,6 @@
 """Decides which nodes a held device's container gets at its next start, under both APIs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kubeplug.model.edits import DeviceNode
@@ -35,6 +35,15 @@ class Following:
     def remember(self, device: tuple[str, str], offer: Offer) -> None:
         """Notes which files the offer's nodes are now."""
         self._inodes[device] = {node.host_path: self._look(node.host_path) for node in offer.device.edits.nodes}
+
+    def forget(self, device: tuple[str, str]) -> None:
+        """Drops what was noted. A replug under one pod says nothing of the next pod's nodes."""
+        self._inodes.pop(device, None)
+
+    def forget_all_but(self, holdings: Iterable[Holding]) -> None:
+        if self._inodes:
+            held = {(holding.resource, holding.device) for holding in holdings}
+            self._inodes = {device: seen for device, seen in self._inodes.items() if device in held}
 
     def is_lost(self, holding: Holding, host_path: str) -> bool:
         """Whether a node of a holding with no destination has gone, or has passed to other hardware."""
