@@ -1,6 +1,5 @@
 """Writes what happens to the node's devices, and to the config, as Kubernetes Events on the Node."""
 
-import asyncio
 import logging
 import secrets
 from collections import defaultdict
@@ -26,7 +25,6 @@ EVENT_BURST = 5
 _LONGEST_MESSAGE = 1024
 _MOST_LOST = 1000
 _MOST_RESOURCES = 100
-_DEVICES_A_SECOND = 20_000  # A look at many devices waits until the kubelet has its list.
 _HEALTHY, _LOST = "Healthy", "gone"
 _REASONS = {
     _LOST: "DeviceLost",
@@ -90,7 +88,7 @@ class EventReporter:
                     self._reported |= dict.fromkeys(changed, state)
             soonest = min((pause for pause in pauses if pause is not None), default=None)
             await first_of(*(source.changed_from(value, soonest) for source, value in zip(sources, seen, strict=True)))
-            await asyncio.sleep(len(self._reported) // 100 * 100 / _DEVICES_A_SECOND)
+            await self._account.let_lists_go_first()
 
     def _changes(self) -> dict[str, tuple[str, dict[_Device, str]]]:
         """Returns, by driver, the most urgent state that devices have come to, with those devices' messages."""

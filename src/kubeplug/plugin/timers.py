@@ -17,6 +17,8 @@ class Timers:
     clean_up: float = 5.0
     successor: float = 2.0
     """How long a reload keeps a removed driver for the first discovery of one that may take its resources."""
+    listing: float = 0.0001
+    """For each ID on offer: the head start that the kubelet's lists get over Events and notes."""
 
     # PodResources.
     pod_resources_call: float = 2.0

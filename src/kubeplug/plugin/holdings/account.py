@@ -35,7 +35,6 @@ Plugin = tuple[Api, str]
 Withheld = Mapping[str, Sequence[Holding]]
 """The orphans that each ID waits for."""
 
-_NOTE_DELAY = 0.0001  # For each ID, so that the lists go first.
 _LOG_DELAY = 3.0
 
 
@@ -136,6 +135,10 @@ class Account:
         self.offered.fire()
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
 
+    async def let_lists_go_first(self) -> None:
+        """Waits before a look at every device that is not urgent, so that it does not delay the kubelet's lists."""
+        await asyncio.sleep(sum(len(table.offers) for table in self.tables.values()) * self._timers.listing)
+
     @contextmanager
     def counting(self, claims: Claims) -> Iterator[None]:
         self._claims.append(claims)
@@ -150,7 +153,7 @@ class Account:
         async def note_overlaps() -> None:
             async for _ in self.offered.follow():
                 if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables):
-                    await asyncio.sleep(sum(len(table.offers) for table in self.tables.values()) * _NOTE_DELAY)
+                    await self.let_lists_go_first()
                     for note in self._index.overlap_notes():
                         self._say_once(logging.INFO, note)
 
