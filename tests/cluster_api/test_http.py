@@ -13,9 +13,11 @@ from kubeplug.cluster.http import connect
 
 
 def write_kubeconfig(path, server, user):
+    # Plain HTTP has nothing to verify, and loading the system's CAs takes longer than most of these tests.
+    cluster = {"server": server, "insecure-skip-tls-verify": server.startswith("http://")}
     config = {
         "current-context": "c",
-        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "clusters": [{"name": "c", "cluster": cluster}],
         "users": [{"name": "u", "user": user}],
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
     }

@@ -18,6 +18,7 @@ PAGE = 2
 
 class Server(ThreadingHTTPServer):
     daemon_threads = False  # So that closing waits for them.
+    request_queue_size = 64  # A command opens its lists at once, and a dropped connection waits a second.
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
