@@ -41,7 +41,7 @@ async def assert_all_caught(batch, stub, **settings):
         raise BaseExceptionGroup("not caught", errors)
 
 
-# Without a device, the first start waits for as long as counts as slow.
+# Without a device, the first start waits for as long as counts as slow. Not for a scenario that must pass.
 SOON = replace(PATIENT, slow=0.2)
 
 DEVICE_PLUGIN = [

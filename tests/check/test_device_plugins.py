@@ -38,12 +38,7 @@ async def test_a_crash_or_a_hang_does_not_spoil_later_scenarios():
 
 
 async def test_what_cannot_be_tried_is_skipped_with_the_reason():
-    outcomes = await check(
-        *DEVICE_STUB,
-        "lower-case",
-        only=["dp.allocate-one,dp.stream-dropped,dp.reboot,dra.prepare"],
-        timeouts=faults.SOON,
-    )
+    outcomes = await check(*DEVICE_STUB, "lower-case", only=["dp.allocate-one,dp.stream-dropped,dp.reboot,dra.prepare"])
     assert {id: (outcome.result, outcome.detail) for id, outcome in outcomes.items()} == {
         "dp.allocate-one": ("skip", "no device is healthy"),
         "dp.stream-dropped": ("pass", "registered again"),
