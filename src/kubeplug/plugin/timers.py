@@ -28,7 +28,7 @@ class Timers:
     pod_resources_hurry: float = 1.0
     """The same while a device is withheld, or a DRA driver has lost the kubelet."""
     grant: float = 0.5
-    """From an Allocate's reply until the kubelet is sure to show that grant."""
+    """From our reply to an Allocate or an unprepare until PodResources is sure to agree with it."""
     kubelet_checkpoint: float = 5.0
     """How long the kubelet's checkpoint alone vouches for an orphan after it was last written."""
     retired_slices: float = 5.0

@@ -1,5 +1,6 @@
 """A pod holds a device, its ID changes, and a second pod asks. These run on the embedded node, on a virtual clock."""
 
+import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from kubeplug import Api, DeviceNode, Edits
 from kubeplug.drivers.simulated import Simulated
 from kubeplug.node import Phase, PodError
+from kubeplug.plugin.holdings.podresources import PodResources
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import HOUR, pass_time
 from tests.support.drivers import RESOURCE, Scripted, card
@@ -66,10 +68,38 @@ async def test_held_hardware_is_withheld_until_its_pod_ends(node, served, change
         await pass_time(45)
         assert (free(node, resource), free(node, SPARE.resource)) == (0, 1)
         assert "waiting for the end of the pod default/first" in caplog.text
+        caplog.clear()
         await node.delete(first)
         await pass_time(3)
         assert free(node, resource) == new[-1].replica_count
+        assert "waiting for the end" not in caplog.text, "it was offered, and then withheld again"
         await node.admit({resource: 1})
+
+
+async def test_an_answer_from_before_a_claims_release_withholds_nothing_after_it(node, served, monkeypatch, caplog):
+    call, composed, delivery = PodResources._call, asyncio.Event(), asyncio.Event()
+
+    async def late(self, method):
+        reply = await call(self, method)
+        composed.set()
+        await delivery.wait()
+        return reply
+
+    async with served((Scripted(port("a", 0)), DRA)) as serving:
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1})
+        await serving.update([(Scripted(port("a", 0)), DP)])
+        await pass_time(45)
+        monkeypatch.setattr(PodResources, "_call", late)
+        await pass_time(2)
+        assert composed.is_set()
+        caplog.clear()
+        await node.delete(first)
+        await pass_time(1)
+        assert free(node) == 1
+        delivery.set()
+        await pass_time(3)
+        assert "waiting for the end" not in caplog.text
 
 
 @pytest.mark.parametrize("api", Api)

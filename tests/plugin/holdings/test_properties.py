@@ -12,10 +12,11 @@ import pytest
 
 from kubeplug import Api, DeviceNode, Edits, KubeplugError
 from kubeplug.node import Phase, PodError
+from kubeplug.system.tasks import background
 from tests.support.clock import pass_time
 from tests.support.drivers import Scripted, card
 
-SEEDS = range(16)
+SEEDS = [*range(16), 23, 27]
 CARDS = "ABC"
 CHOICES = {
     "prefix": ["a", "b"],
@@ -217,6 +218,20 @@ class Machine:
         await finish(booting)
         await self.delete_failed()
 
+    async def end_pods(self, pods):
+        """Nothing else changes meanwhile, so what is offered again must stay on offer: a pod may be on its way."""
+        account, seen = self.serving.account, []
+
+        def look():
+            seen.append({(plugin, id) for plugin, ids in account.withheld.items() for id in ids})
+
+        async with background(account.changed.on_change(look)):
+            for pod in pods:
+                await self.delete(pod)
+            await pass_time(3)
+        counts = [len(ids) for ids in seen]
+        assert counts == sorted(counts, reverse=True), f"the end of a pod has withheld more: {seen}"
+
     async def fill(self, settling_time):
         """Adds pods until one does not run. By then, nothing that is plugged in may have room for another."""
         await pass_time(settling_time)
@@ -237,9 +252,8 @@ async def play(node, served, history):
         await machine.swap_ports()
         for number in range(len(old_pods)):
             await machine.restart_container(number)
-        for pod in old_pods:
-            await machine.delete(pod)
-        await machine.fill(3)
+        await machine.end_pods(old_pods)
+        await machine.fill(0)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -18,6 +18,7 @@ from kubeplug.plugin.serve import serve_drivers
 from kubeplug.plugin.timers import Timers
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import RpcError
+from tests.support.clock import HOUR
 from tests.support.drivers import RESOURCE, Scripted, card
 from tests.support.kubelet import Kubelet
 from tests.support.waiting import eventually
@@ -147,6 +148,18 @@ async def test_holdings_stay_while_pod_resources_is_away(kubelet, served, file):
         file.unlink()  # As the manual says to.
         await kubelet.plugin(RESOURCE, health={"b": "Healthy"})
         assert serving.account.holdings() == []
+
+
+async def test_an_allocate_asks_again_before_it_refuses_what_its_list_withholds(kubelet, root):
+    kubelet.held = {OTHER: ["a"]}
+    seldom = Timers(pod_resources_hurry=HOUR, pod_resources_poll=HOUR)
+    async with serve_drivers([(Scripted(card("a")), Api.DEVICE_PLUGIN)], KubeletPaths.under(root), timers=seldom):
+        plugin = await kubelet.plugin(RESOURCE, health={"a": "Unhealthy"})
+        with pytest.raises(RpcError, match="it waits for the end of"):
+            await plugin.allocate("a")
+        kubelet.held = {}
+        await plugin.allocate("a")
+        await kubelet.plugin(RESOURCE, health={"a": "Healthy"})
 
 
 @pytest.mark.parametrize("resource", [RESOURCE, "squat.ai/serial"])

@@ -10,7 +10,6 @@ from itertools import accumulate
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device, Health
 from kubeplug.plugin.holdings.account import Withheld
-from kubeplug.plugin.holdings.availability import why_withheld
 from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.hooks import uncarried_edit
@@ -35,18 +34,18 @@ class Listing:
     """Raising it has the same list sent again."""
 
     def is_healthy(self, id: str) -> bool:
-        if id not in self.offers or id in self.withheld or id in self.cordoned:
+        return id not in self.withheld and id not in self.cordoned and self.is_sound(id)
+
+    def is_sound(self, id: str) -> bool:
+        """Whether its driver finds it fit for a pod, whatever the account makes of it."""
+        if id not in self.offers:
             return False
         device = self.offers[id].device
         return device.health is Health.HEALTHY and not (device.taints and _taints(device))
 
-    def why_unhealthy(self, id: str) -> str:
+    def why_unsound(self, id: str) -> str:
         if id not in self.offers:
             return "it is gone"
-        if id in self.cordoned:
-            return self.cordoned[id].text
-        if id in self.withheld:
-            return why_withheld(self.withheld[id])
         device = self.offers[id].device
         return device.message or ", ".join(_taints(device)) or "its driver gave no reason"
 

@@ -79,8 +79,9 @@ class Resource:
         for id in dict.fromkeys(ids):
             if id not in listing.offers and id not in listing.vanished:
                 raise RpcError(Status.NOT_FOUND, f"unknown device {id!r}: {self.name} does not list it")
-            if id not in listing.offers or (healthy_only and not listing.is_healthy(id)):
-                reason = listing.why_unhealthy(id)
+            # What the list withholds is left to the account, which asks again: a refusal fails the pod for good.
+            if id not in listing.offers or (healthy_only and not listing.is_sound(id)):
+                reason = listing.why_unsound(id)
                 raise RpcError(Status.FAILED_PRECONDITION, f"device {id!r} of {self.name} is Unhealthy: {reason}")
             by_inventory[listing.offers[id].inventory].append(id)
         return {

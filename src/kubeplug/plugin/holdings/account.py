@@ -80,6 +80,8 @@ class Account:
         self._links = Links(paths)
         self._grants = Grants(paths, timers, pod_resources, self._links)
         self._claims: list[Claims] = []
+        self._claimed: set[Key] = set()
+        """What those held at the last review."""
         self._orphans = Orphans()
         self._index = OfferIndex([])
         self.following = Following(lambda: self._index, lambda: self._orphans)
@@ -250,6 +252,7 @@ class Account:
         """Works out afresh which holdings are orphans, and what they withhold."""
         self.is_outdated = False
         before, holdings = {orphan.holding.key for orphan in self._orphans.all}, self.holdings()
+        self._note_releases(holdings)
         self.following.forget_all_but(holdings)
         offers = [self._offer_of(holding) for holding in holdings]
         orphans = [*filter(None, map(self._as_orphan, holdings, offers)), *self._untraced()]
@@ -272,6 +275,13 @@ class Account:
         self._log_withheld()
         if self._draining > was_draining or any(orphan.holding.key not in before for orphan in orphans):
             self._pod_resources.prompt()
+
+    def _note_releases(self, holdings: Sequence[Holding]) -> None:
+        """Finds the claims whose records have gone. One whose driver we merely stopped counting is not released."""
+        before, self._claimed = self._claimed, {holding.key for holding in holdings if holding.claim}
+        counted = {claims.driver for claims in self._claims}
+        if released := {key for key in before - self._claimed if key[1] in counted}:
+            self._grants.note_released(released)
 
     def _log_withheld(self) -> None:
         """Logs changes. A holding that the kubelet has not shown usually turns out to have ended, so that can wait."""

@@ -42,6 +42,8 @@ class Grants:
         self._doubted_at: dict[Key, float] = {}
         self._ended: dict[Key, str] = {}
         """The pod UIDs of ended grants that the kubelet's checkpoint still has."""
+        self._released_at: dict[Key, float] = {}
+        """Of our own claims, for as long as an answer on its way may still show them."""
         self._has_read = False
 
     @property
@@ -93,6 +95,14 @@ class Grants:
             self.holdings[holding.key] = holding
         self.journal.add(holdings)
 
+    def note_released(self, keys: Set[Key]) -> None:
+        """Forgets what the kubelet has said of these claims of ours, which would else pass for another program's."""
+        oldest = _now() - self._timers.grant - self._timers.pod_resources_call
+        self._released_at = {key: time for key, time in self._released_at.items() if time > oldest}
+        for key in keys:
+            self._released_at[key] = _now()
+            self._forget(key)
+
     def apply_answer(self, is_wanted: Callable[[Key], bool], orphans: Set[Key]) -> bool:
         """Takes in the last answer of PodResources, and says whether the holdings have changed.
 
@@ -103,7 +113,8 @@ class Grants:
             self._restarts, self._shown = pod_resources.restarts, set()
         covered = pod_resources.asked_at - self._timers.grant
         self._granted_at = {key: time for key, time in self._granted_at.items() if time > covered}
-        self._import(new := {key for key in pods.keys() - self.holdings.keys() if is_wanted(key)})
+        released = {key for key, time in self._released_at.items() if time > covered}
+        self._import(new := {key for key in pods.keys() - self.holdings.keys() - released if is_wanted(key)})
         self._doubted_at = {key: self._doubted_at.get(key, _now()) for key in orphans if key not in pods}
         ended = [holding for key, holding in self.holdings.items() if key not in pods and self._has_ended(key)]
         named = [replace(h, pod=pods[key]) for key, h in self.holdings.items() if pods.get(key, h.pod) != h.pod]
@@ -113,9 +124,7 @@ class Grants:
         }
 
         for holding in ended:
-            self._shown.discard(holding.key)
-            self._foreign.pop(holding.key, None)
-            del self.holdings[holding.key]
+            self._forget(holding.key)
             if (uid := self._checkpoint.pod_uid(holding.key)) is not None:
                 self._ended[holding.key] = uid
         self.journal.remove(ended)
@@ -150,6 +159,11 @@ class Grants:
                 Holding(api=Api.DRA, plugin=key[1], id=key[2]) if key[0] is Api.DRA else self._checkpoint.holding(key)
             )
             self.holdings[key] = self._foreign[key] = self._links.recognised(holding)
+
+    def _forget(self, key: Key) -> None:
+        self._shown.discard(key)
+        self._foreign.pop(key, None)
+        self.holdings.pop(key, None)
 
     def _collect(self) -> None:
         own = {holding.key: holding for holding in self.journal}
