@@ -1,6 +1,7 @@
 """A pod holds a device, its ID changes, and a second pod asks. These run on the embedded node, on a virtual clock."""
 
 import asyncio
+import shutil
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,6 +10,7 @@ from kubeplug import Api, DeviceNode, Edits
 from kubeplug.drivers.simulated import Simulated
 from kubeplug.node import Phase, PodError
 from kubeplug.plugin.holdings.podresources import PodResources
+from kubeplug.plugin.paths import KubeletPaths
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import HOUR, pass_time
 from tests.support.drivers import RESOURCE, Scripted, card
@@ -179,6 +181,28 @@ async def test_an_init_container_holds_its_device_though_pod_resources_does_not_
         await node.delete(first)
         await pass_time(3)
         assert free(node) == 1
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_an_orphan_that_withholds_only_later_is_followed_to_its_end(node, served, api):
+    async with served((Scripted(port("a", 0)), DP)):
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1})
+        await pass_time(2)
+    shutil.rmtree(KubeletPaths.under(node.root).own_directory)  # As if another program had admitted it.
+    async with served((driver := Scripted(SPARE), api)):
+        await pass_time(HOUR)
+        driver.set(SPARE, port("b", 0, resource=OTHER))
+        await pass_time(3)
+        assert free(node, OTHER) == 0
+        driver.set(SPARE)
+        await pass_time(HOUR)
+        driver.set(SPARE, port("b", 0, resource=OTHER))
+        await pass_time(3)
+        assert free(node, OTHER) == 0
+        await node.delete(first)
+        await pass_time(3)
+        assert free(node, OTHER) == 1
 
 
 @pytest.mark.parametrize(("one", "two"), [(DP, DP), (DP, DRA), (DRA, DP), (DRA, DRA)])

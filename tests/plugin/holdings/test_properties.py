@@ -16,7 +16,7 @@ from kubeplug.system.tasks import background
 from tests.support.clock import pass_time
 from tests.support.drivers import Scripted, card
 
-SEEDS = [*range(16), 23, 27]
+SEEDS = [*range(16), 23, 27, 180]
 CARDS = "ABC"
 CHOICES = {
     "prefix": ["a", "b"],

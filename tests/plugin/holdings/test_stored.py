@@ -174,6 +174,16 @@ async def test_a_pod_that_another_program_admitted_counts(kubelet, served, resou
     assert "waiting for the end of the pod default/holder" in caplog.text
 
 
+async def test_a_grant_is_traced_when_the_checkpoint_has_it_only_after_pod_resources(kubelet, served):
+    kubelet.held = {"squat.ai/serial": ["x"]}
+    async with served(port("a", 0)) as serving:
+        plugin = await kubelet.plugin(RESOURCE, health={"a": "Healthy"})
+        await eventually(serving.account.holdings)
+        write_checkpoint(kubelet, "squat.ai/serial", "x", "/dev/port0")
+        with pytest.raises(RpcError, match="it waits for the end of the pod default/holder"):
+            await plugin.allocate("a")
+
+
 async def test_an_ended_pod_in_a_checkpoint_that_is_never_written_again_is_given_up(kubelet, served):
     write_checkpoint(kubelet, "squat.ai/serial", "x", "/dev/port0")
     async with served(port("a", 0)):

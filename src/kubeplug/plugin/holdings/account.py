@@ -268,13 +268,14 @@ class Account:
                 self._follow(holding, offer)
         tables = self.tables.items() if orphans else ()
         withheld = {plugin: ids for plugin, table in tables if (ids := self._withheld_from(table, held[plugin]))}
-        was_draining, cordoned = self._draining, self._cordoned(held)
+        cordoned = self._cordoned(held)
         if (withheld, gone, cordoned) != (self.withheld, self.gone, self.cordoned):
             self.withheld, self.gone, self.cordoned = withheld, dict(gone), cordoned
             self.changed.fire()
         self._log_withheld()
-        if self._draining > was_draining or any(orphan.holding.key not in before for orphan in orphans):
+        if any(orphan.holding.key not in before for orphan in orphans):
             self._pod_resources.prompt()
+        self._pod_resources.prompt_if_needed_sooner()
 
     def _note_releases(self, holdings: Sequence[Holding]) -> None:
         """Finds the claims whose records have gone. One whose driver we merely stopped counting is not released."""

@@ -60,6 +60,7 @@ class Grants:
     def read(self) -> bool:
         """Catches up with the files, and says whether the holdings may have changed."""
         journal_changed, checkpoint = self.journal.read(), self._checkpoint
+        recorded = checkpoint.entries or {}
         if checkpoint_changed := checkpoint.read():
             self._doubted_at.clear()
             self._ended = {key: uid for key, uid in self._ended.items() if checkpoint.pod_uid(key) == uid}
@@ -74,11 +75,11 @@ class Grants:
                         if key not in before or (not new.pod and new != before[key])
                     ]
                 )
-        new = (
-            (checkpoint.entries or {}).keys() - self.holdings.keys() - self._ended.keys()
-            if checkpoint_changed or journal_changed
-            else set()
-        )
+        new: Set[Key] = set()
+        if checkpoint_changed or journal_changed:
+            # PodResources may have shown a grant before the checkpoint had its nodes.
+            vague = {key for key, holding in self._foreign.items() if not holding.nodes and key not in recorded}
+            new = (checkpoint.entries or {}).keys() - (self.holdings.keys() - vague) - self._ended.keys()
         self._import(new)
         self._has_read = True
         return journal_changed or bool(new)
@@ -158,6 +159,8 @@ class Grants:
             holding = (
                 Holding(api=Api.DRA, plugin=key[1], id=key[2]) if key[0] is Api.DRA else self._checkpoint.holding(key)
             )
+            if known := self._foreign.get(key):
+                holding = replace(holding, pod=known.pod)
             self.holdings[key] = self._foreign[key] = self._links.recognised(holding)
 
     def _forget(self, key: Key) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
@@ -65,6 +66,8 @@ class PodResources:
         self._timers = timers
         self._followers: list[Follower] = []
         self._wanted = asyncio.Event()
+        self._pause = 0.0
+        """How long `run` is waiting for, or 0 while it polls."""
         self._kubelet: PinnedFile | None = None
         self._warm_at = 0.0
         self._warned = False
@@ -87,18 +90,28 @@ class PodResources:
         """Has `run` poll soon, and so also look at the followers' intervals again."""
         self._wanted.set()
 
+    def prompt_if_needed_sooner(self) -> None:
+        """Prompts if a follower's interval has become shorter than the one that `run` is waiting for."""
+        if min(self._intervals(), default=math.inf) < self._pause:
+            self.prompt()
+
+    def _intervals(self) -> list[float]:
+        return [interval for follower in self._followers if (interval := follower.interval())]
+
     async def run(self) -> NoReturn:
         backoff = Backoff(0.5, 3600)
         try:
             await self._wanted.wait()
             while True:
                 self._wanted.clear()
+                self._pause = 0
                 await self.refresh()
                 for follower in self._followers:
                     follower.on_poll()
-                delays = [delay for follower in self._followers if (delay := follower.interval())]
+                delays = self._intervals()
                 if not delays and self.error and os.path.isdir(self.socket.parent):
                     delays = [backoff.next()]  # The kubelet opens this socket a little after its others.
+                self._pause = min(delays, default=math.inf)
                 async with move_on_after(min(delays, default=None)):
                     await self._wanted.wait()
                     backoff.reset()
