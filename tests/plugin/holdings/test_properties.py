@@ -223,14 +223,16 @@ class Machine:
         account, seen = self.serving.account, []
 
         def look():
-            seen.append({(plugin, id) for plugin, ids in account.withheld.items() for id in ids})
+            withheld = {(*plugin, id) for plugin, ids in account.withheld.items() for id in ids}
+            offered = {(*plugin, id) for plugin, table in account.tables.items() for id in table.offers}
+            seen.append(withheld | (offered & {holding.key for holding in account.holdings()}))
 
         async with background(account.changed.on_change(look)):
             for pod in pods:
                 await self.delete(pod)
             await pass_time(3)
         counts = [len(ids) for ids in seen]
-        assert counts == sorted(counts, reverse=True), f"the end of a pod has withheld more: {seen}"
+        assert counts == sorted(counts, reverse=True), f"the end of a pod has left less to be had: {seen}"
 
     async def fill(self, settling_time):
         """Adds pods until one does not run. By then, nothing that is plugged in may have room for another."""
