@@ -93,6 +93,7 @@ def assert_second_waits_for_first(cluster, plugin, api, resource):
 
     cluster.delete_pods("first", timeout=PROMPTLY)
     cluster.wait_for_running("second", timeout=PROMPTLY)
+    assert "waiting for the end" not in plugin.process.log.partition("no longer withholding")[2]
 
 
 def command(cluster, *arguments):
