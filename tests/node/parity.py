@@ -115,7 +115,8 @@ async def failed_second_registration(stage):
 
 @scenario([True], (2, 0), (2, 2))
 async def registry(stage):
-    stub = await stage.serve(registry=True, socket="parity/nested/plugin")
+    # One new directory only: the kubelet's `traversePluginDir` lists a second before it watches it, and can miss us.
+    stub = await stage.serve(registry=True, socket="parity/plugin")
     await stage.true(lambda: notified(stub))
     stub.socket.unlink()
     told, gone = notified(stub), await stage.counts(2, 0)
