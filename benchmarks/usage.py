@@ -4,18 +4,20 @@ import asyncio
 import time
 from pathlib import Path
 
+from tests.support.processes import thread_files
+
 
 def _fields(status):
-    return dict(line.split(":", 1) for line in status.read_text().splitlines())
+    return dict(line.split(":", 1) for line in status.splitlines())
 
 
 def resident_mib(pid, field="VmRSS"):
-    return int(_fields(Path(f"/proc/{pid}/status"))[field].split()[0]) / 1024
+    return int(_fields(Path(f"/proc/{pid}/status").read_text())[field].split()[0]) / 1024
 
 
 def context_switches(pid):
     """Of all live threads, voluntary or not."""
-    threads = [_fields(status) for status in Path(f"/proc/{pid}/task").glob("*/status")]
+    threads = [_fields(status) for status in thread_files(pid, "status")]
     return sum(int(thread[f"{kind}_ctxt_switches"]) for thread in threads for kind in ("voluntary", "nonvoluntary"))
 
 

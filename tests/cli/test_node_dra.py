@@ -16,7 +16,7 @@ from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Node
 from tests.cli.test_node import GPU, answer, command
 from tests.node.dra.stub import DraStub
-from tests.support.processes import KUBEPLUG, Process
+from tests.support.processes import KUBEPLUG, Process, thread_files
 from tests.support.waiting import until
 
 LAB = {"KUBEBUILDER_ASSETS": str(Path.home() / ".cache/k8s-lab/1.34.3/bin")}
@@ -24,8 +24,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/simulated-gpus/pod.yaml"
 
 
 def children(process):
-    tasks = Path(f"/proc/{process.pid}/task").iterdir()
-    return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+    return [int(pid) for text in thread_files(process.pid, "children") for pid in text.split()]
 
 
 def is_alive(pid):

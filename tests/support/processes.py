@@ -13,6 +13,13 @@ from tests.support.waiting import TIMEOUT, until
 KUBEPLUG = (sys.executable, "-m", "kubeplug")
 
 
+def thread_files(pid, name):
+    """Yields a file of /proc for each thread of a process, but for those that end meanwhile."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            yield (thread / name).read_text()
+
+
 class Process:
     """Runs for the length of a `with` block, with stdout and stderr in `log`."""
 
