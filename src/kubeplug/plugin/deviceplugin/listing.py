@@ -9,8 +9,6 @@ from itertools import accumulate
 
 from kubeplug.driver import Api, Driver
 from kubeplug.model.device import Device, Health
-from kubeplug.plugin.holdings.account import Withheld
-from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.hooks import uncarried_edit
 from kubeplug.plugin.inventory.inventory import Inventory
@@ -26,15 +24,14 @@ class Listing:
     """By replica ID."""
     vanished: Sequence[str] = ()
     """IDs that are gone but may be held by a pod, whose status would read Healthy if they were dropped."""
-    withheld: Withheld = field(default_factory=dict)
-    """Offered IDs whose hardware a pod holds under another ID."""
-    cordoned: Mapping[str, Cordon] = field(default_factory=dict)
+    kept_back: Set[str] = frozenset()
+    """Offered IDs that are withheld or cordoned. The account knows why."""
     pre_start: bool = False
     repeats: int = 0
     """Raising it has the same list sent again."""
 
     def is_healthy(self, id: str) -> bool:
-        return id not in self.withheld and id not in self.cordoned and self.is_sound(id)
+        return id not in self.kept_back and self.is_sound(id)
 
     def is_sound(self, id: str) -> bool:
         """Whether its driver finds it fit for a pod, whatever the account makes of it."""

@@ -100,11 +100,11 @@ class DevicePlugin:
                 self._register(name)  # It has no device, but a pod that must learn that its device is gone.
         for name, registration in self.registrations.items():
             plugin, old = (Api.DEVICE_PLUGIN, name), registration.resource.listing.value
-            offers, withheld = account.tables[plugin].offers, account.withheld.get(plugin, {})
-            gone, cordoned = set(account.gone.get(plugin, ())), account.cordoned.get(plugin, {})
-            if offers is old.offers and (withheld, cordoned, gone) == (old.withheld, old.cordoned, set(old.vanished)):
+            offers, gone = account.tables[plugin].offers, set(account.gone.get(plugin, ()))
+            kept_back = {*account.withheld.get(plugin, ()), *account.cordoned.get(plugin, ())}
+            if offers is old.offers and (kept_back, gone) == (old.kept_back, set(old.vanished)):
                 continue
-            new = Listing(offers, withheld=withheld, cordoned=cordoned, repeats=old.repeats)
+            new = Listing(offers, kept_back=kept_back, repeats=old.repeats)
             pre_start = old.pre_start or any(has_hook(driver, "before_start") for driver in new.drivers)
             registration.resource.listing.set(replace(new, vanished=vanished_that_fit(gone, new), pre_start=pre_start))
             if pre_start and not old.pre_start:  # The kubelet reads the options only when we register.
