@@ -28,7 +28,16 @@ LOAD_TIMEOUT = 30.0
 _RECIPE = "_kubeplug_recipe"
 
 # These are entry points too, but reading the installed packages' metadata would slow every start.
-BUILT_IN = {name: f"kubeplug.drivers.{name}:{name.title()}" for name in ("host", "nvidia", "simulated")}
+BUILT_IN = {
+    "host": "kubeplug.drivers.host:Host",
+    "nvidia": "kubeplug.drivers.nvidia:Nvidia",
+    "intel": "kubeplug.drivers.intel:Intel",
+    "intel-npu": "kubeplug.drivers.intel:IntelNpu",
+    "amd": "kubeplug.drivers.amd:Amd",
+    "sriov": "kubeplug.drivers.sriov:Sriov",
+    "rdma": "kubeplug.drivers.rdma:Rdma",
+    "simulated": "kubeplug.drivers.simulated:Simulated",
+}
 
 # By the module of a driver's class, the module that binds its vendor's library, which checking a config does not need.
 _HARDWARE_LIBRARIES = {"kubeplug.drivers.nvidia.driver": "kubeplug.drivers.nvidia.nvml"}

@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pkgutil import resolve_name
@@ -13,6 +13,7 @@ from msgspec import inspect
 
 from kubeplug.config.document import YamlNode, join
 from kubeplug.config.intent import holds_back, lists_nodes, starts_with_a_restriction
+from kubeplug.model.key_rules import KeyRules
 
 log = logging.getLogger(__name__)
 
@@ -22,26 +23,6 @@ MAX_UNKNOWN_KEYS = 100
 
 _LONGEST_KEY = 64
 _REMARKS = ("comment", "comments", "description", "note", "notes", "remark", "example")
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeyRules:
-    """How one section is read. The defaults hold for outside drivers: every unknown key is an error."""
-
-    shorthand: str | None = None  # The key that a bare string stands for.
-    aliases: Mapping[str, str] = field(default_factory=dict)  # Other spellings, which are accepted.
-    synonyms: Mapping[str, str] = field(default_factory=dict)  # Not accepted, but the message names the right key.
-    trims: bool = False  # Text loses the white space around it, and empty text is as good as no key.
-    never_blank: tuple[str, ...] = ()  # Keys that need a value if they are there at all.
-    wider_blank: tuple[str, ...] = ()  # Keys that may be blank, with a warning, since the default gives the most.
-    lenient: bool = False  # An unknown key is a warning, unless losing it could expose more than was meant.
-    restricting: tuple[str, ...] = ()  # Keys that limit access, so that a near miss of one is always an error.
-    narrowing: str = "remove it"  # What to do instead of a made-up key that holds devices back.
-    selects: bool = False  # Its keys narrow a match, so a key that resembles none is taken to restrict too.
-    neighbour: str | None = None  # A class whose keys may stray into this section.
-    slips: str | None = None  # A function that yields the section's slips; see `kubeplug.drivers.host.slips`.
-    sized_by: str | None = None  # The key to blame if `sizes()`, of resource, devices and IDs, passes a limit.
-
 
 _HOST = KeyRules(lenient=True, trims=True, narrowing="list only what may be given, as in /dev/sd[^a]")
 _SLIPS = "kubeplug.drivers.host.slips"
@@ -115,8 +96,8 @@ RULES = {
 
 @cache
 def rules_of(section: type) -> KeyRules:
-    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in section.__mro__)
-    return next((RULES[name] for name in names if name in RULES), None) or KeyRules()
+    found = (vars(cls).get("key_rules") or RULES.get(f"{cls.__module__}:{cls.__qualname__}") for cls in section.__mro__)
+    return next((rules for rules in found if isinstance(rules, KeyRules)), KeyRules())
 
 
 @lru_cache(maxsize=256)
