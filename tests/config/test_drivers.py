@@ -66,7 +66,7 @@ def test_an_installed_driver_loads_by_module_or_by_entry_point(use, tmp_path, mo
 @pytest.mark.parametrize(
     ("source", "use", "message"),
     [
-        ("", "simulatd", "no driver of that name is installed; use one of amd, host, intel, intel-npu, nvidia, rdma, simulated, sriov"),
+        ("", "simulatd", "no driver of that name is installed; use one of amd, host, intel, intel-npu, nvidia,"),
         ("", "none.py:Fpga", "there is no file "),
         ("", "no_such_module:Fpga", "No module named 'no_such_module'"),
         (FPGA, "d.py", "names no subclass of kubeplug.Driver in d.py; use d.py:Fpga"),

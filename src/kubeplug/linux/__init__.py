@@ -15,6 +15,7 @@ __all__ = [
     "Unreadable",
     "UsbDevice",
     "as_text",
+    "boot_id",
     "changes",
     "is_control_node",
     "locate",
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from kubeplug.linux.boot import boot_id
     from kubeplug.linux.entries import Entry, NetInterface, PciFunction, RdmaDevice, UsbDevice
     from kubeplug.linux.events import changes
     from kubeplug.linux.reading import Unreadable, as_text, unless_absent
@@ -34,7 +36,7 @@ else:
     def __getattr__(name: str) -> object:
         # `import kubeplug` imports this package, and many drivers need none of the rest.
         if name in __all__:
-            for home in "reading", "entries", "sysfs", "events":
+            for home in "boot", "reading", "entries", "sysfs", "events":
                 if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

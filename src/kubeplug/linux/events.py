@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, aclosing, contextmanager
 from glob import escape
 from pathlib import Path
@@ -23,11 +23,16 @@ _FROM_THE_KERNEL = 1  # udev repeats the events in group 2.
 _MOST_AT_ONCE = 200
 _PAUSE = 0.01
 
+Listener = Callable[[Mapping[str, str]], None]
 
-async def changes(root: Path, *, subsystems: Collection[str] = (), paths: Collection[str] = ()) -> AsyncIterator[None]:
+
+async def changes(
+    root: Path, *, subsystems: Collection[str] = (), paths: Collection[str] = (), on_uevent: Listener | None = None
+) -> AsyncIterator[None]:
     """Yields once when it is listening, and then after changes; a burst may yield only once.
 
     `subsystems` are the kernel's, such as `pci` and `drm`. `paths` are the host's, as `kubeplug.watch` takes them.
+    `on_uevent` gets each uevent's keys first, on the event loop, for the little that sysfs does not show afterwards.
     """
     if isinstance(subsystems, str) or isinstance(paths, str):
         raise TypeError("subsystems and paths are lists, as in subsystems=['pci']")
@@ -43,7 +48,8 @@ async def changes(root: Path, *, subsystems: Collection[str] = (), paths: Collec
     with ExitStack() as stack:
         if subsystems:
             try:
-                stack.enter_context(on_uevents(stack.enter_context(open_uevents()), subsystems, changed.set))
+                listener = stack.enter_context(open_uevents())
+                stack.enter_context(on_uevents(listener, subsystems, changed.set, on_uevent))
             except OSError as error:
                 log.warning("cannot hear the kernel's uevents (%s), so some changes wait for a scan", error)
         watching = asyncio.create_task(relay())
@@ -66,8 +72,10 @@ def open_uevents() -> Iterator[socket.socket]:
 
 
 @contextmanager
-def on_uevents(listener: socket.socket, subsystems: Collection[str], notify: Callable[[], None]) -> Iterator[None]:
-    """Calls `notify` on each uevent of `subsystems`, with no details: the hardware may since have changed again."""
+def on_uevents(
+    listener: socket.socket, subsystems: Collection[str], notify: Callable[[], None], on_uevent: Listener | None = None
+) -> Iterator[None]:
+    """Calls `notify` on each uevent of `subsystems`, and when some were lost."""
     wanted = {f"SUBSYSTEM={name}".encode() for name in subsystems}
     loop = asyncio.get_running_loop()
     resuming: asyncio.Handle
@@ -78,13 +86,17 @@ def on_uevents(listener: socket.socket, subsystems: Collection[str], notify: Cal
         resuming = loop.call_later(_PAUSE, loop.add_reader, listener, drain)
         for _ in range(_MOST_AT_ONCE):
             try:
-                if not wanted.isdisjoint(listener.recv(8192).split(b"\0")):
-                    notify()
+                lines = listener.recv(8192).split(b"\0")
             except BlockingIOError:
                 return
             except OSError:  # The queue overflowed, so anything may have happened.
                 notify()
                 return
+            if not wanted.isdisjoint(lines):
+                notify()
+                if on_uevent:
+                    pairs = (os.fsdecode(line).partition("=") for line in lines[1:] if line)
+                    on_uevent({key: value for key, _, value in pairs})
 
     listener.setblocking(False)
     resuming = loop.call_soon(loop.add_reader, listener, drain)

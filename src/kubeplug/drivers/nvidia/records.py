@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from kubeplug import make_directories, read_regular_file, write_atomically
+from kubeplug import linux, make_directories, read_regular_file, write_atomically
 from kubeplug.drivers.nvidia.hardware import Xid
 from kubeplug.drivers.nvidia.health import Fault, History
 
@@ -48,9 +48,7 @@ class FaultRecords:
         """When each GPU last had each Xid, as far as the caller knows, so that a fault that is over stays over."""
         self._unsaved: dict[str, History] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._boot = ""
-        with suppress(FileNotFoundError, PermissionError):  # After another error, every record would seem old.
-            self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._boot = linux.boot_id()
 
     def load(self) -> dict[str, History]:
         """Returns this boot's histories, by UUID."""
