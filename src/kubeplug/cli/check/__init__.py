@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from kubeplug.cli.check.deployed import or_deployed
 from kubeplug.errors import ConfigError
 from kubeplug.terminal.options import PATH, kubelet_version_option, output_option
 
@@ -56,6 +57,7 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
 )
 @output_option
 @click.option("--junit", type=PATH, metavar="FILE", help="Also write a JUnit XML report.")
+@or_deployed
 def check(
     command: tuple[str, ...],
     list_only: bool,
