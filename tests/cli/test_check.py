@@ -54,6 +54,21 @@ def test_accepted_failures_pass_and_strict_warnings_do_not(flags, fault, result,
     assert (report["complete"], report["resources"]) == (True, ["example.com/stub"])
 
 
+@pytest.mark.parametrize(
+    ("flags", "faults", "reason"),
+    [
+        (["--only", "dra.*"], [], "nothing was tried: the plugin is not a DRA driver"),
+        (["--skip", "dp.*"], [], "nothing was tried: left out by --skip"),
+        (["--accept", "*", "--only", "dp.reboot", "--timeout", 3], ["old-version"], "nothing was tried: plugin.start"),
+        (["--only", "dp.unique-ids,dp.allocate-one", "--timeout", 3], ["lower-case"], "no device was handed out"),
+    ],
+)
+def test_a_run_in_which_nothing_was_tried_is_no_success(flags, faults, reason, tmp_path):
+    run = check(*flags, "--junit", tmp_path / "check.xml", "--", *DEVICE_STUB, *faults)
+    assert (run.returncode, f"INCONCLUSIVE: {reason}" in run.stdout) == (1, True), run.stdout
+    assert reason in ElementTree.parse(tmp_path / "check.xml").find(".//error").get("message")
+
+
 def test_a_command_that_exits_is_reported_with_its_words_as_text(tmp_path):
     script = r"printf '\033]0;title\007[bold]<&>\377\000 no config\n'; exit 3"
     run = check("--junit", tmp_path / "check.xml", "--", SHELL, "-c", script, "{root}")

@@ -44,9 +44,17 @@ class Selection:
     accepted: frozenset[str] = frozenset()
 
     @classmethod
-    def parse(cls, only: Iterable[str] = (), skip: Iterable[str] = (), accept: Iterable[str] = ()) -> Self:
-        selection = cls(_expand("--only", only), _expand("--skip", skip), _expand("--accept", accept))
-        if not (selection.only or BY_ID.keys()) - selection.skipped:
+    def parse(
+        cls,
+        only: Iterable[str] = (),
+        skip: Iterable[str] = (),
+        accept: Iterable[str] = (),
+        known: Collection[str] = BY_ID,
+    ) -> Self:
+        selection = cls(
+            _expand("--only", only, known), _expand("--skip", skip, known), _expand("--accept", accept, known)
+        )
+        if not (selection.only or frozenset(known)) - selection.skipped:
             raise ConfigError("--skip leaves no scenario to run")
         return selection
 
@@ -57,14 +65,14 @@ class Selection:
         return not kinds or scenario.id.partition(".")[0] in kinds
 
 
-def _expand(flag: str, values: Iterable[str]) -> frozenset[str]:
+def _expand(flag: str, values: Iterable[str], known: Collection[str]) -> frozenset[str]:
     ids: set[str] = set()
     for value in values:
         if not (patterns := value.replace(",", " ").split()) and flag == "--only":
             raise ConfigError("--only is empty; give scenario IDs, which --list shows")
         for pattern in patterns:
-            if not (matches := [id for id in BY_ID if fnmatchcase(id, pattern.lower())]):
-                near = get_close_matches(pattern.lower(), BY_ID, 1)
+            if not (matches := [id for id in known if fnmatchcase(id, pattern.lower())]):
+                near = get_close_matches(pattern.lower(), known, 1)
                 advice = f"did you mean {near[0]}?" if near else "--list shows them"
                 raise ConfigError(f"{flag} {pattern!r} matches no scenario; {advice}")
             ids.update(matches)

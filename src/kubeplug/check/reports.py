@@ -8,7 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from kubeplug.check.catalog import BY_ID
-from kubeplug.check.scenario import Result, ScenarioOutcome
+from kubeplug.check.scenario import Result, Scenario, ScenarioOutcome
 from kubeplug.model.text import printable
 
 
@@ -24,6 +24,8 @@ class Report:
     planned: int = 0
     seconds: float = 0.0
     complete: bool = False
+    inconclusive: str = ""
+    """Why a run with no failure is still no success."""
 
     def failed(self, *, strict: bool = False) -> bool:
         bad = (Result.FAIL, Result.WARN) if strict else (Result.FAIL,)
@@ -42,6 +44,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "resources": list(report.resources),
         "drivers": list(report.drivers),
         "complete": report.complete,
+        "inconclusive": report.inconclusive,
         "seconds": round(report.seconds, 3),
         "summary": count_results(report),
         "scenarios": [
@@ -52,10 +55,10 @@ def as_json(report: Report) -> dict[str, Any]:
                 "detail": outcome.detail,
                 "recoverySeconds": None if outcome.recovery is None else round(outcome.recovery, 4),
                 "accepted": outcome.accepted,
-                "why": BY_ID[outcome.id].why,
-                "fix": BY_ID[outcome.id].fix,
+                "why": _explained(outcome).why,
+                "fix": _explained(outcome).fix,
                 "timeline": list(outcome.timeline),
-                "log": list(outcome.log),
+                "log": list(outcome.log or ()),
             }
             for outcome in report.outcomes
         ],
@@ -81,6 +84,8 @@ def as_junit(report: Report, *, strict: bool = False) -> bytes:
         ElementTree.SubElement(case, "system-out").text = _details(outcome)
     if not report.complete:
         ElementTree.SubElement(_case(suite, "check.complete", 0), "error", message="the run was interrupted")
+    if report.inconclusive:
+        ElementTree.SubElement(_case(suite, "check.conclusive", 0), "error", message=printable(report.inconclusive))
     suite.set("tests", str(len(suite.findall("testcase"))))
     for attribute, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
@@ -95,9 +100,13 @@ def _case(suite: ElementTree.Element, id: str, seconds: float) -> ElementTree.El
     return ElementTree.SubElement(suite, "testcase", classname=classname, name=id, time=f"{seconds:.3f}")
 
 
+def _explained(outcome: ScenarioOutcome) -> Scenario | ScenarioOutcome:
+    return outcome if outcome.why else BY_ID[outcome.id]
+
+
 def explanation(outcome: ScenarioOutcome) -> list[str]:
     """What follows the detail of a failure or a warning."""
-    scenario = BY_ID[outcome.id]
+    scenario = _explained(outcome)
     return [
         f"Why it matters: {scenario.why}",
         f"How to fix it: {scenario.fix}",
@@ -105,12 +114,11 @@ def explanation(outcome: ScenarioOutcome) -> list[str]:
 
 
 def evidence(outcome: ScenarioOutcome) -> list[str]:
-    return [
-        "Timeline:",
-        *(f"  {line}" for line in outcome.timeline),
-        "The plugin's last log lines:" if outcome.log else "The plugin logged nothing.",
-        *(f"  {line}" for line in outcome.log),
-    ]
+    lines = ["Timeline:", *(f"  {line}" for line in outcome.timeline)]
+    if outcome.log is not None:
+        lines.append("The plugin's last log lines:" if outcome.log else "The plugin logged nothing.")
+        lines += [f"  {line}" for line in outcome.log]
+    return lines
 
 
 def _details(outcome: ScenarioOutcome) -> str:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from kubeplug.check.catalog import SCENARIOS, Selection
 from kubeplug.check.harness import Environment, Harness
 from kubeplug.check.reports import Report
-from kubeplug.check.scenario import Fail, Result, Scenario, ScenarioOutcome, Skip, Verdict, timeline_lines
+from kubeplug.check.scenario import Fail, Result, Scenario, ScenarioOutcome, Skip, Verdict, some, timeline_lines
 from kubeplug.check.scenarios.start import START, plugin_infos
 from kubeplug.check.settings import CheckSettings
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
@@ -22,6 +22,7 @@ from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
 _LOG_LINES = 15
 _KINDS = {"dp": "a device plugin", "dra": "a DRA driver"}
+_FIRST_GRANT = {"dp": "dp.allocate-one", "dra": "dra.prepare"}
 
 
 Progress = Callable[[str], None]
@@ -114,7 +115,20 @@ async def _run_all(
         else:
             progress(scenario.id)
             keep(await _attempt(harness, scenario))
+    if not report.failed():
+        report.inconclusive = _why_inconclusive(report.outcomes, selection, kinds)
     progress("cleaning up")
+
+
+def _why_inconclusive(outcomes: Sequence[ScenarioOutcome], selection: Selection, kinds: Collection[str]) -> str:
+    """A run says nothing if it only saw the plugin start, or if it meant to hand out a device and could not."""
+    proper = [one for one in outcomes if one.id != START.id]
+    if proper and all(one.result is Result.SKIP for one in proper):
+        return f"nothing was tried: {some((one.detail for one in proper), separator='; ')}"
+    grants = [one for one in proper if one.id in {_FIRST_GRANT[kind] for kind in kinds} - selection.skipped]
+    if grants and all(one.result is Result.SKIP for one in grants):
+        return f"no device was handed out: {grants[0].detail}. To check the rest alone, use --skip {grants[0].id}"
+    return ""
 
 
 def _reason_to_skip(scenario: Scenario, selection: Selection, kinds: Collection[str], failed: set[str]) -> str:

@@ -86,7 +86,11 @@ class ScenarioOutcome:
     accepted: bool = False
     """A failure or warning that the user has declared as known."""
     timeline: Sequence[str] = ()
-    log: Sequence[str] = ()
+    log: Sequence[str] | None = ()
+    """None if it was not read."""
+    why: str = ""
+    fix: str = ""
+    """These two are for a scenario that the catalog lacks."""
 
 
 def some(items: Iterable[object], most: int = 3, separator: str = ", ") -> str:

@@ -1,18 +1,13 @@
 """`kubeplug check`."""
 
-import errno
 import json
 import math
-import os
 from pathlib import Path
 
 import click
 
 from kubeplug.cli.check.deployed import or_deployed
-from kubeplug.errors import ConfigError
 from kubeplug.terminal.options import PATH, kubelet_version_option, output_option
-
-_INTERRUPTED = 130
 
 
 def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
@@ -82,10 +77,11 @@ def check(
     The plugin is started and killed many times, and touches its real hardware.
     """
     from kubeplug.check.catalog import SCENARIOS, Selection
-    from kubeplug.check.reports import Report, as_json, as_junit
+    from kubeplug.check.reports import Report
     from kubeplug.check.runner import run_check
     from kubeplug.check.settings import CheckSettings, Timeouts
     from kubeplug.cli.check import view
+    from kubeplug.cli.check.ending import finish, write_junit
     from kubeplug.daemon.signals import run_until_signalled
     from kubeplug.node.releases import NEWEST, find_release
 
@@ -108,27 +104,8 @@ def check(
         host_root=host_root,
     )
     report = Report(command)
-    if junit:
-        _write(junit, as_junit(report))  # Fails early, and leaves CI no older run's verdict.
+    write_junit(junit, report)
     settings.check()
     with view.showing_progress(report) as progress:
         run_until_signalled(run_check(settings, selection, report, progress))
-    if junit:
-        _write(junit, as_junit(report, strict=strict))
-    if output == "json":
-        click.echo(json.dumps(as_json(report), indent=2))
-    else:
-        view.print_report(report, selection)
-    status = _INTERRUPTED if not report.complete else int(report.failed(strict=strict))
-    click.get_current_context().exit(status)
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        os.makedirs(path.parent, exist_ok=True)
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK, 0o666)) as file:
-            os.set_blocking(file.fileno(), True)  # Only the opening must not wait, for a pipe's reader.
-            file.write(content)
-    except OSError as error:
-        reason = "it is a pipe that nothing reads" if error.errno == errno.ENXIO and path.is_fifo() else error.strerror
-        raise ConfigError(f"cannot write the --junit report to {path}: {reason}") from error
+    finish(report, selection, strict=strict, output=output, junit=junit)

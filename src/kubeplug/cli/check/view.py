@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.text import Text
@@ -9,14 +10,23 @@ from rich.text import Text
 from kubeplug.check.catalog import Selection
 from kubeplug.check.reports import Report, count_results, evidence, explanation
 from kubeplug.check.runner import Progress
-from kubeplug.check.scenario import Result, Scenario, ScenarioOutcome, duration, some
+from kubeplug.check.scenario import Result, ScenarioOutcome, duration, some
 from kubeplug.check.scenarios.start import START
 from kubeplug.terminal.tables import make_console, plain, table
 
 _STYLES = {Result.PASS: "green", Result.WARN: "yellow", Result.FAIL: "bold red", Result.SKIP: "dim"}
 
 
-def print_scenarios(scenarios: Sequence[Scenario]) -> None:
+class Described(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def why(self) -> str: ...
+    @property
+    def fix(self) -> str: ...
+
+
+def print_scenarios(scenarios: Sequence[Described]) -> None:
     rows = ([plain(one.id, "bold"), [one.why, plain(f"Fix: {one.fix}", "dim")]] for one in scenarios)
     grid = table(["SCENARIO", "WHY IT MATTERS"], rows)
     grid.columns[0].no_wrap = True
@@ -59,6 +69,8 @@ def print_report(report: Report, selection: Selection) -> None:
         console.print(plain(f"These pass, and need no --accept: {', '.join(stale)}"))
     ending = f" in {report.seconds:.1f} s" if report.complete else f"; interrupted after {report.seconds:.1f} s"
     console.print(_summary(report) + ending)
+    if report.inconclusive:
+        console.print(plain(f"INCONCLUSIVE: {report.inconclusive}", _STYLES[Result.FAIL]))
 
 
 def _print_details(console: Console, outcome: ScenarioOutcome, lines: Sequence[str]) -> None:
