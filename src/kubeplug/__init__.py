@@ -14,6 +14,7 @@ from kubeplug.model.names import domain_problem, resource_name_problem
 from kubeplug.model.scalars import parse_value
 from kubeplug.model.text import name_some
 from kubeplug.system.files import make_directories, read_regular_file, write_atomically
+from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import watch
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Update",
     "Version",
     "domain_problem",
+    "in_daemon_thread",
     "linux",
     "make_directories",
     "name_some",

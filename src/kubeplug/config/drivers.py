@@ -39,8 +39,8 @@ BUILT_IN = {
     "simulated": "kubeplug.drivers.simulated:Simulated",
 }
 
-# By the module of a driver's class, the module that binds its vendor's library, which checking a config does not need.
-_HARDWARE_LIBRARIES = {"kubeplug.drivers.nvidia.driver": "kubeplug.drivers.nvidia.nvml"}
+# By the module of a driver's class: the binding of its vendor's library, the package that has it, and our extra.
+_HARDWARE_LIBRARIES = {"kubeplug.drivers.nvidia.driver": ("pynvml", "nvidia-ml-py", "nvidia")}
 
 
 class DriverLoadError(KubeplugError):
@@ -106,8 +106,9 @@ def _instantiate(entry: DriverEntry, host_root: Path, hardware_libraries: bool =
     try:
         cls = find_driver_class(entry.use, entry.directory)
         for base in cls.__mro__ if hardware_libraries else ():
-            if library := _HARDWARE_LIBRARIES.get(base.__module__):
-                importlib.import_module(library)
+            module, package, extra = _HARDWARE_LIBRARIES.get(base.__module__, ("", "", ""))
+            if module and not importlib.util.find_spec(module):  # Only a node with the hardware imports it.
+                raise DriverLoadError(f"the package {package} is missing; install kubeplug with its extra `{extra}`")
         driver = cls.configured(convert(entry.options, cls.Options, entry.options_path), host_root)
     except (ConfigError, DriverLoadError):
         raise

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, aclosing, contextmanager
 from glob import escape
 from pathlib import Path
@@ -28,7 +28,7 @@ Listener = Callable[[Mapping[str, str]], None]
 
 async def changes(
     root: Path, *, subsystems: Collection[str] = (), paths: Collection[str] = (), on_uevent: Listener | None = None
-) -> AsyncIterator[None]:
+) -> AsyncGenerator[None, None]:
     """Yields once when it is listening, and then after changes; a burst may yield only once.
 
     `subsystems` are the kernel's, such as `pci` and `drm`. `paths` are the host's, as `kubeplug.watch` takes them.

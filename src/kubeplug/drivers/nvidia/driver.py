@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
@@ -21,8 +21,10 @@ from kubeplug import (
     Label,
     Note,
     Prepared,
+    in_daemon_thread,
+    linux,
 )
-from kubeplug.drivers.nvidia import edits, intervals, preference
+from kubeplug.drivers.nvidia import edits, intervals, preference, presence
 from kubeplug.drivers.nvidia.capacity import capacity, is_shareable
 from kubeplug.drivers.nvidia.cdi import ContainerToolkit
 from kubeplug.drivers.nvidia.devices import GpuDevice, attributes, plan_offer
@@ -61,7 +63,18 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         self._listed: set[str] = set()
 
     async def __aenter__(self) -> Self:
-        # It needs the extra, and checking a config does not.
+        await self._start_unless_idle()
+        return self
+
+    async def _start_unless_idle(self) -> None:
+        """Once started it stays so, since a GPU that leaves the bus is a fault."""
+        why_idle = await in_daemon_thread(lambda: presence.why_idle(self._host), "kubeplug-nvidia-presence")
+        if not why_idle:
+            self._start()
+        self._why_idle = why_idle
+
+    def _start(self) -> None:
+        # It loads NVIDIA's binding, which checking a config and an idle node do not need.
         from kubeplug.drivers.nvidia.tegra import PlatformMonitor
 
         self._monitor = PlatformMonitor(self._host, self.options, self._policy, self.state_directory)
@@ -74,24 +87,33 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         )
         self._monitor.start()
         self._mps.start(self._monitor.changed.set, self.state_directory)
-        return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._monitor.stop()
-        await self._mps.stop()
-        await self._readiness.stop()
+        if not self._why_idle:
+            self._monitor.stop()
+            await self._mps.stop()
+            await self._readiness.stop()
 
     @property
     def _serves_claims(self) -> bool:
         return self.served_through is Api.DRA
 
     async def changes(self) -> AsyncIterator[None]:
+        if self._why_idle:
+            async with aclosing(linux.changes(self.host_root, subsystems=["pci"], paths=presence.NODES)) as hints:
+                while self._why_idle:
+                    await anext(hints)
+                    await self._start_unless_idle()
+                    yield
         while await self._monitor.changed.wait():
             self._monitor.changed.clear()
             yield
 
     async def discover(self) -> AsyncIterator[Device | Label | Note]:
         """Lists what the monitor knows. It calls no NVML, so a GPU that hangs cannot hold back another's Xid."""
+        if self._why_idle:
+            yield Note(self._why_idle)
+            return
         statuses = await self._monitor.statuses()
         if self._monitor.nvml_error and not statuses:
             if self.options.flags.fail_on_init_error:
@@ -144,9 +166,7 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         yield from self._readiness.verdict.notes
 
     def _why_waiting(self) -> str:
-        from kubeplug.drivers.nvidia.tegra import has_tegra_files
-
-        if has_tegra_files(self._host):
+        if presence.has_tegra_files(self._host):
             advice = "if this release of it does not support Tegra, set flags.deviceDiscoveryStrategy to tegra"
         else:
             advice = "waiting for the NVIDIA driver. If it is not installed under /, set flags.nvidiaDriverRoot"

@@ -9,16 +9,12 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+import pynvml
 from msgspec.structs import replace
 
 from kubeplug import KubeplugError
 from kubeplug.drivers.nvidia.hardware import Engines, Gpu, MigChange, MigDevice, ProbeResult, Xid, mig_profile
 from kubeplug.drivers.nvidia.options import pci_address
-
-try:
-    import pynvml
-except ImportError as error:
-    raise KubeplugError("the package nvidia-ml-py is missing; install kubeplug with its extra `nvidia`") from error
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,12 @@ import asyncio
 import glob
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
-from threading import Thread
 
 from msgspec import Struct, field
 
-from kubeplug import Health, KubeplugError, watch
+from kubeplug import Health, KubeplugError, in_daemon_thread, watch
 from kubeplug.drivers.nvidia import imex
 from kubeplug.drivers.nvidia.cdi import ContainerToolkit
 from kubeplug.drivers.nvidia.devices import GpuDevice
@@ -122,18 +120,11 @@ class Readiness:
 
     async def _judge_on_thread(self) -> Verdict:
         """On a daemon thread, since a tool that hangs must not keep the process from ending."""
-        future = Future[Verdict]()
-        future.set_running_or_notify_cancel()
-
-        def judge() -> None:
-            try:
-                future.set_result(self._judge(may_run_tool=True))
-            except Exception as error:
-                log.debug("checking the grants raised", exc_info=error)
-                future.set_result(Verdict(notes=[f"cannot tell whether the GPUs can be granted: {error!r}"]))
-
-        Thread(target=judge, name="kubeplug-nvidia-grants", daemon=True).start()
-        return await asyncio.wrap_future(future)
+        try:
+            return await in_daemon_thread(lambda: self._judge(may_run_tool=True), "kubeplug-nvidia-grants")
+        except Exception as error:
+            log.debug("checking the grants raised", exc_info=error)
+            return Verdict(notes=[f"cannot tell whether the GPUs can be granted: {error!r}"])
 
     def _judge(self, *, may_run_tool: bool) -> Verdict:
         devices, faults, notes = self._toolkit.sound, dict[str, str](), self._toolkit.channels.notes()

@@ -1,29 +1,20 @@
 """Jetson and other Tegra systems. As in NVIDIA's plugin, they have one device, with no nodes and no health."""
 
-import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from kubeplug import read_regular_file
 from kubeplug.drivers.nvidia.devices import GpuDevice, IntegratedGpu
 from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
 from kubeplug.drivers.nvidia.hardware import Gpu
 from kubeplug.drivers.nvidia.health import HealthPolicy, History
 from kubeplug.drivers.nvidia.monitor import GpuStatus, Monitor
 from kubeplug.drivers.nvidia.options import NvidiaOptions
+from kubeplug.drivers.nvidia.presence import has_tegra_files
 from kubeplug.drivers.nvidia.watchers import Reading
 
 _INTEGRATED_NAMES = ("(nvgpu)", "NVIDIA Thor")
-
-
-def has_tegra_files(host: HostFiles) -> bool:
-    with suppress(OSError):
-        if read_regular_file(host.locate("/sys/devices/soc0/family")).lower().startswith(b"tegra"):
-            return True
-    return os.path.isfile(host.locate("/etc/nv_tegra_release"))
 
 
 class PlatformMonitor(Monitor):
