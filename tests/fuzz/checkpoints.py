@@ -11,9 +11,9 @@ from unittest.mock import patch
 import msgspec
 
 from kubeplug.drivers.nvidia.hardware import ProbeResult
-from kubeplug.drivers.nvidia.health import HealthPolicy
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy
+from kubeplug.drivers.nvidia.health.records import FaultRecords
 from kubeplug.drivers.nvidia.options import HealthOptions
-from kubeplug.drivers.nvidia.records import FaultRecords
 from kubeplug.node.kubelet.devicemanager import checkpoint as device_checkpoint
 from kubeplug.node.kubelet.dramanager import checkpoint as dra_checkpoint
 from kubeplug.plugin.dra.claims import checkpoint as claim_files

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from kubeplug.drivers.nvidia.hardware import Gpu, Xid
-from kubeplug.drivers.nvidia.health import Fault, History
-from kubeplug.drivers.nvidia.records import FaultRecords
+from kubeplug.drivers.nvidia.health.policy import Fault, History
+from kubeplug.drivers.nvidia.health.records import FaultRecords
 from tests.support.trouble import failing_disk, umask
 
 

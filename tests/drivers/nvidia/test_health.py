@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from kubeplug import Device
 from kubeplug.drivers.nvidia.hardware import Gpu, ProbeResult, Xid
-from kubeplug.drivers.nvidia.health import HealthPolicy, History
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy, History
 from kubeplug.drivers.nvidia.options import HealthOptions
 from kubeplug.wire.rpc import RpcError
 from tests.drivers.nvidia.standin import DRIVER_NOT_LOADED, GPU_IS_LOST, UNKNOWN_ERROR, gpu_uuid, mig_uuid

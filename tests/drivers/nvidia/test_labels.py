@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from kubeplug import ConfigError
-from kubeplug.drivers.nvidia import labeller
 from kubeplug.drivers.nvidia.hardware import Gpu, HostDriver, MigDevice
-from kubeplug.drivers.nvidia.labels import node_labels
+from kubeplug.drivers.nvidia.labels import labeller
+from kubeplug.drivers.nvidia.labels.names import node_labels
 from kubeplug.drivers.nvidia.options import Flags, NvidiaOptions
 from kubeplug.drivers.nvidia.pci import host_driver
 from tests.drivers.nvidia.standin import DRIVER_NOT_LOADED, GPU_IS_LOST, gpu_uuid

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from kubeplug.drivers.nvidia.files import HostFiles
-from kubeplug.drivers.nvidia.loader import interpreter
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.loader import interpreter
+from kubeplug.drivers.nvidia.installation.tools import ToolError, find_tool, require_tool
 from kubeplug.drivers.nvidia.options import Flags
-from kubeplug.drivers.nvidia.tools import ToolError, find_tool, require_tool
 from tests.drivers.nvidia.installed import VERSION, cdi_names, host_paths, install, install_libraries, link, put, spec
 from tests.drivers.nvidia.standin import LIBRARY, gpu_uuid
 

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from kubeplug import Api, Device, Health
-from kubeplug.drivers.nvidia.cdi import ContainerToolkit
-from kubeplug.drivers.nvidia.ctk import Ctk
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.cdi.ctk import Ctk
+from kubeplug.drivers.nvidia.cdi.toolkit import ContainerToolkit
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.options import Flags
 from kubeplug.wire.rpc import RpcError
 from tests.drivers.nvidia import standin_ctk

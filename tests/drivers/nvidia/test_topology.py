@@ -1,7 +1,7 @@
 import shutil
 
-from kubeplug.drivers.nvidia.files import HostFiles
 from kubeplug.drivers.nvidia.hardware import Gpu
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.options import Flags
 from kubeplug.testing import Machine
 

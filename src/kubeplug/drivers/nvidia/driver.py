@@ -24,21 +24,22 @@ from kubeplug import (
     in_daemon_thread,
     linux,
 )
-from kubeplug.drivers.nvidia import edits, intervals, preference, presence
+from kubeplug.drivers.nvidia import edits, intervals, preference
 from kubeplug.drivers.nvidia.capacity import capacity, is_shareable
-from kubeplug.drivers.nvidia.cdi import ContainerToolkit
+from kubeplug.drivers.nvidia.cdi.toolkit import ContainerToolkit
 from kubeplug.drivers.nvidia.devices import GpuDevice, attributes, plan_offer
 from kubeplug.drivers.nvidia.environment import with_environment
-from kubeplug.drivers.nvidia.files import HostFiles
-from kubeplug.drivers.nvidia.health import HealthPolicy
-from kubeplug.drivers.nvidia.labeller import Labeller
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy
+from kubeplug.drivers.nvidia.installation import presence
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.labels.labeller import Labeller
 from kubeplug.drivers.nvidia.mps.replicas import MpsReplicas
 from kubeplug.drivers.nvidia.options import ConsumableShares, NvidiaOptions
 from kubeplug.drivers.nvidia.parameters import NvidiaParameters
 from kubeplug.drivers.nvidia.readiness import Readiness
 
 if TYPE_CHECKING:
-    from kubeplug.drivers.nvidia.monitor import GpuStatus
+    from kubeplug.drivers.nvidia.health.monitor import GpuStatus
 
 log = logging.getLogger(__name__)
 

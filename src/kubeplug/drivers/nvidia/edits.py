@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Sequence
 
 from kubeplug import Edits, Mount
-from kubeplug.drivers.nvidia.cdi import GPU_KIND, ContainerToolkit
+from kubeplug.drivers.nvidia.cdi.toolkit import GPU_KIND, ContainerToolkit
 from kubeplug.drivers.nvidia.devices import GpuDevice
-from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
+from kubeplug.drivers.nvidia.installation.files import TEGRA, HostFiles
 
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 _MOUNTED_LIST = "/var/run/nvidia-container-devices"

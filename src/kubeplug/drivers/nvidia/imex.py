@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from kubeplug import DeviceNode, KubeplugError
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.options import Imex
 
 DIRECTORY = "nvidia-caps-imex-channels"

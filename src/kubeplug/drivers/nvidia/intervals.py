@@ -8,9 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from kubeplug import Grant, KubeplugError, read_regular_file, write_atomically
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.tools import Tool, ToolError, require_tool
 from kubeplug.drivers.nvidia.parameters import Interval, NvidiaParameters
-from kubeplug.drivers.nvidia.tools import Tool, ToolError, require_tool
 
 log = logging.getLogger(__name__)
 

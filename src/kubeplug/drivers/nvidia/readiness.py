@@ -14,11 +14,11 @@ from msgspec import Struct, field
 
 from kubeplug import Health, KubeplugError, in_daemon_thread, watch
 from kubeplug.drivers.nvidia import imex
-from kubeplug.drivers.nvidia.cdi import ContainerToolkit
+from kubeplug.drivers.nvidia.cdi.specs import SUFFIXES
+from kubeplug.drivers.nvidia.cdi.toolkit import ContainerToolkit
 from kubeplug.drivers.nvidia.devices import GpuDevice
-from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
-from kubeplug.drivers.nvidia.specs import SUFFIXES
-from kubeplug.drivers.nvidia.tools import find_tool
+from kubeplug.drivers.nvidia.installation.files import TEGRA, HostFiles
+from kubeplug.drivers.nvidia.installation.tools import find_tool
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from kubeplug.drivers.nvidia.devices import GpuDevice, IntegratedGpu
-from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
 from kubeplug.drivers.nvidia.hardware import Gpu
-from kubeplug.drivers.nvidia.health import HealthPolicy, History
-from kubeplug.drivers.nvidia.monitor import GpuStatus, Monitor
+from kubeplug.drivers.nvidia.health.monitor import GpuStatus, Monitor
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy, History
+from kubeplug.drivers.nvidia.health.watchers import Reading
+from kubeplug.drivers.nvidia.installation.files import TEGRA, HostFiles
+from kubeplug.drivers.nvidia.installation.presence import has_tegra_files
 from kubeplug.drivers.nvidia.options import NvidiaOptions
-from kubeplug.drivers.nvidia.presence import has_tegra_files
-from kubeplug.drivers.nvidia.watchers import Reading
 
 _INTEGRATED_NAMES = ("(nvgpu)", "NVIDIA Thor")
 

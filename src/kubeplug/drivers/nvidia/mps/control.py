@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.tools import Tool, ToolError, require_tool
 from kubeplug.drivers.nvidia.mps.root import Limits, MpsRoot
-from kubeplug.drivers.nvidia.tools import Tool, ToolError, require_tool
 
 PROGRAM = "nvidia-cuda-mps-control"
 

@@ -13,10 +13,10 @@ from glob import escape
 from pathlib import Path
 
 from kubeplug import KubeplugError, make_directories, watch
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.tools import ToolError, require_tool
 from kubeplug.drivers.nvidia.mps.control import ControlDaemon, run_tool
 from kubeplug.drivers.nvidia.mps.root import Limits, MpsRoot, Plan, State
-from kubeplug.drivers.nvidia.tools import ToolError, require_tool
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kubeplug import KubeplugError, make_directories, read_regular_file, write_atomically
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.mps.root import MpsRoot, Plan, State
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kubeplug import ConfigError, Edits, KubeplugError, Mount, watch
 from kubeplug.drivers.nvidia.devices import GpuDevice
-from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
+from kubeplug.drivers.nvidia.installation.files import TEGRA, HostFiles
 from kubeplug.drivers.nvidia.mps.control import ControlDaemon
 from kubeplug.drivers.nvidia.mps.planned import PlannedRoots, is_clear
 from kubeplug.drivers.nvidia.mps.root import Limits, MpsRoot, Plan, State

@@ -16,7 +16,7 @@ import msgspec
 
 from kubeplug import linux, make_directories, read_regular_file, write_atomically
 from kubeplug.drivers.nvidia.hardware import Xid
-from kubeplug.drivers.nvidia.health import Fault, History
+from kubeplug.drivers.nvidia.health.policy import Fault, History
 
 log = logging.getLogger(__name__)
 

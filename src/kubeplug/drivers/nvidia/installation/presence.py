@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kubeplug import linux, read_regular_file
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 
 VENDOR = "10de"
 NODES = "/dev/nvidiactl", "/dev/dxg"  # The second is WSL's.
@@ -25,8 +25,9 @@ def why_idle(host: HostFiles) -> str | None:
         return None
     if any(os.path.exists(host.locate(node)) for node in NODES) or _has_placed_library(host):
         return None
-    reason = linux.scan(host.root, _reasons)
-    return reason[0] if len(reason) == 1 and isinstance(reason[0], str) else None
+    with suppress(OSError):
+        return next((found for found in linux.scan(host.root, _reasons) if isinstance(found, str)), None)
+    return None
 
 
 def _has_placed_library(host: HostFiles) -> bool:
@@ -38,10 +39,12 @@ def _has_placed_library(host: HostFiles) -> bool:
 
 
 def _reasons(sysfs: linux.Sysfs) -> Iterator[str]:
-    gpus = sysfs.pci_functions(vendor=VENDOR, pci_class="03")
+    functions = sysfs.pci_functions()
+    # One that is half built may yet turn out to be a GPU.
+    gpus = [each for each in functions if each.vendor in (VENDOR, "") and each.pci_class[:2] in ("03", "")]
     if gpus and all(gpu.driver.replace("_", "-").endswith("vfio-pci") for gpu in gpus):
         addresses = ", ".join(gpu.address for gpu in gpus)
         yield f"every NVIDIA GPU is bound to vfio-pci ({addresses}), so NVML is not loaded; `host` serves those"
     # A board may have no PCI at all, which its other buses tell from a /sys that we were not given.
-    elif not gpus and (sysfs.pci_functions() or sysfs.entry("/sys/bus/platform")):
+    elif not gpus and (functions or sysfs.entry("/sys/bus/platform")):
         yield "this node has no NVIDIA GPU, so NVML is not loaded; flags.deviceDiscoveryStrategy: nvml would load it"

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from kubeplug import KubeplugError, make_directories, write_atomically
 from kubeplug.drivers.nvidia import imex
-from kubeplug.drivers.nvidia.ctk import Ctk
+from kubeplug.drivers.nvidia.cdi.ctk import Ctk
+from kubeplug.drivers.nvidia.cdi.specs import Inspection, Spec, definers, parse_spec, read_specs
 from kubeplug.drivers.nvidia.devices import GpuDevice
-from kubeplug.drivers.nvidia.files import TEGRA, HostFiles
+from kubeplug.drivers.nvidia.installation.files import TEGRA, HostFiles
 from kubeplug.drivers.nvidia.options import NvidiaOptions
-from kubeplug.drivers.nvidia.specs import Inspection, Spec, definers, parse_spec, read_specs
 
 log = logging.getLogger(__name__)
 

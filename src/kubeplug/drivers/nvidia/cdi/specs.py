@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from kubeplug import KubeplugError, read_regular_file
 from kubeplug.drivers.nvidia.devices import GpuDevice
-from kubeplug.drivers.nvidia.files import HostFiles
 from kubeplug.drivers.nvidia.hardware import Gpu
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 
 log = logging.getLogger(__name__)
 

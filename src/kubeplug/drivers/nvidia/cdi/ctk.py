@@ -8,10 +8,10 @@ from pathlib import Path
 
 from kubeplug.drivers.nvidia.devices import GpuDevice
 from kubeplug.drivers.nvidia.environment import comma_list
-from kubeplug.drivers.nvidia.files import HostFiles
-from kubeplug.drivers.nvidia.installation import find_library
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.roots import find_library
+from kubeplug.drivers.nvidia.installation.tools import Tool, ToolError, find_tool
 from kubeplug.drivers.nvidia.options import PluginFlags
-from kubeplug.drivers.nvidia.tools import Tool, ToolError, find_tool
 
 log = logging.getLogger(__name__)
 

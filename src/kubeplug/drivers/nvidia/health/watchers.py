@@ -11,10 +11,11 @@ from threading import Event
 
 from msgspec.structs import replace
 
-from kubeplug.drivers.nvidia import nvml, xids
-from kubeplug.drivers.nvidia.files import HostFiles
+from kubeplug.drivers.nvidia import nvml
 from kubeplug.drivers.nvidia.hardware import Gpu, MigChange, PciFacts, ProbeResult, Xid
-from kubeplug.drivers.nvidia.health import HealthPolicy
+from kubeplug.drivers.nvidia.health import xids
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.pci import read_pci_facts
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from kubeplug import DeviceNode, KubeplugError, linux
 from kubeplug.drivers.nvidia.hardware import Gpu, MigDevice
-from kubeplug.drivers.nvidia.installation import NVML, DriverRoot, Library, configured_root, find_library
-from kubeplug.drivers.nvidia.loader import Tree
+from kubeplug.drivers.nvidia.installation.loader import Tree
+from kubeplug.drivers.nvidia.installation.roots import NVML, DriverRoot, Library, configured_root, find_library
 from kubeplug.drivers.nvidia.options import Flags
 
 TEGRA = "tegra"

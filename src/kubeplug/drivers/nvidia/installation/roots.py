@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from kubeplug import read_regular_file
-from kubeplug.drivers.nvidia.loader import Tree, is_loadable
+from kubeplug.drivers.nvidia.installation.loader import Tree, is_loadable
 from kubeplug.drivers.nvidia.options import Flags
 
 NVML = "libnvidia-ml.so.1"

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubeplug import ConfigError, Label, parse_value, read_regular_file
-from kubeplug.drivers.nvidia.files import HostFiles
-from kubeplug.drivers.nvidia.health import History
-from kubeplug.drivers.nvidia.labels import node_labels
+from kubeplug.drivers.nvidia.health.policy import History
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.labels.names import node_labels
 from kubeplug.drivers.nvidia.options import GfdFlags, NvidiaOptions
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kubeplug.drivers.nvidia import xids
 from kubeplug.drivers.nvidia.environment import comma_list
 from kubeplug.drivers.nvidia.hardware import Gpu, ProbeResult, Xid
+from kubeplug.drivers.nvidia.health import xids
 from kubeplug.drivers.nvidia.options import HealthOptions
 
 log = logging.getLogger(__name__)

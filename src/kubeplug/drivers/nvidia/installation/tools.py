@@ -15,9 +15,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from kubeplug import KubeplugError
-from kubeplug.drivers.nvidia.files import HostFiles
-from kubeplug.drivers.nvidia.installation import NVML, DriverRoot, find_library
-from kubeplug.drivers.nvidia.loader import interpreter
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.installation.loader import interpreter
+from kubeplug.drivers.nvidia.installation.roots import NVML, DriverRoot, find_library
 
 _DIRECTORIES = (
     *("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin"),

@@ -14,12 +14,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from kubeplug import Health
-from kubeplug.drivers.nvidia.files import HostFiles
 from kubeplug.drivers.nvidia.hardware import Gpu, Xid
-from kubeplug.drivers.nvidia.health import HealthPolicy, History
+from kubeplug.drivers.nvidia.health.policy import HealthPolicy, History
+from kubeplug.drivers.nvidia.health.records import SAVE_DELAY, FaultRecords
+from kubeplug.drivers.nvidia.health.watchers import NvmlThreads, Reading
+from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.options import HealthOptions
-from kubeplug.drivers.nvidia.records import SAVE_DELAY, FaultRecords
-from kubeplug.drivers.nvidia.watchers import NvmlThreads, Reading
 
 log = logging.getLogger(__name__)
 

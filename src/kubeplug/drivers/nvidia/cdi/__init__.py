@@ -1,0 +1,1 @@
+"""CDI names for NVIDIA's devices, and the specs behind them."""

@@ -1,0 +1,1 @@
+"""What of NVIDIA's the host has, and where: GPUs, libraries, nodes and programs."""
