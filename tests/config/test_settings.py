@@ -197,3 +197,14 @@ def test_a_bad_flag_is_named(flags, message):
     with pytest.raises(ConfigError) as caught:
         served(flags)
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(("key", "use"), [("resourceList", "sriov"), ("ResourceList", "sriov"), ("configList", "rdma")])
+def test_another_tools_list_sends_the_whole_file_to_its_driver(tmp_path, key, use):
+    (config := tmp_path / "config.json").write_text(f'{{"{key}": [], "version": "1"}}')
+    (entry,) = load_settings(Flags(config=config)).drivers
+    assert (entry.use, list(entry.options.entries)) == (use, [key, "version"])
+    for other in "devices", "api", "configList" if use == "sriov" else "drivers":
+        config.write_text(f'{{"{key}": [], "{other}": []}}')
+        with pytest.raises(ConfigError, match=f"config.json:1: {key}: .* has no `{other}`; .*use: {use}, options"):
+            load_settings(Flags(config=config))

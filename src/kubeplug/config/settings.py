@@ -28,6 +28,8 @@ SYSTEM_DIRECTORIES = (Path("/etc/kubeplug"), Path("/etc/generic-device-plugin"))
 
 _NAMES = ("config.json", "config.yaml", "config.yml", "config")  # In generic-device-plugin's order.
 _NVIDIA_KEYS = ("flags", "sharing", "imex", "exclude")
+_DRIVERS_BY_LIST = {"resourcelist": "sriov", "configlist": "rdma"}
+"""The top-level key that marks the file of each of these tools."""
 
 
 class DriverSection(Struct, frozen=True):
@@ -138,8 +140,18 @@ def _own_keys(document: YamlNode) -> set[str]:
 
 
 def read_config(document: YamlNode) -> ConfigFile:
-    """Reads our own format or NVIDIA's, which goes whole to the nvidia driver."""
+    """Reads our own format, or another tool's, which goes whole to the driver that replaces it."""
     entries = document.entries
+    if lists := [key for key in entries if fold(key) in _DRIVERS_BY_LIST]:
+        use = _DRIVERS_BY_LIST[fold(lists[0])]
+        foreign = {*_own_keys(document), "api", *_DRIVERS_BY_LIST} - {fold(lists[0])}
+        if other := next((key for key in entries if fold(key) in foreign), None):
+            raise entries[lists[0]].error(
+                lists[0],
+                f"marks a file that goes whole to the {use} driver, so it has no `{other}`; to have both, put it "
+                f"under drivers: [{{use: {use}, options: {{{lists[0]}: ...}}}}]",
+            )
+        return ConfigFile(drivers=(DriverSection(use=use, options=Unread(document, "")),))
     marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
     if not marks:
         check_driver_list(document)
