@@ -16,6 +16,7 @@ COMMANDS = (
     "uncordon",
     "demo",
     "devices",
+    "suggest",
     "snapshot",
     "validate",
     "classes",

@@ -59,7 +59,7 @@ def mps(
 
     Give it a service or a pod of its own, so that MPS clients outlive `kubeplug run`.
     """
-    from kubeplug.drivers.nvidia.files import HostFiles
+    from kubeplug.drivers.nvidia.installation.files import HostFiles
     from kubeplug.drivers.nvidia.mps import shm
     from kubeplug.drivers.nvidia.mps.keeper import Keeper
     from kubeplug.drivers.nvidia.mps.root import MpsRoot
