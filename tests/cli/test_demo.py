@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support.processes import KUBEPLUG, Process
 
 
@@ -56,3 +58,20 @@ def test_under_dra_it_shows_the_resolved_edits_and_releases_the_claims():
     assert re.search(r"Recovered in [\d.]+ ms: 6 devices", output)
     assert "1 of 1 pod running again" in output
     assert "1 of 1 pod ended" in output
+
+
+@pytest.mark.parametrize("only_dra", ["def release(self, grant): pass", "apis = ['dra']"])
+def test_a_driver_that_supports_only_dra_is_served_so_unless_an_api_is_named(tmp_path, only_dra):
+    (tmp_path / "card.py").write_text(
+        "from kubeplug import *\n"
+        "class Card(Driver):\n"
+        "    name = 'card.example.com'\n"
+        "    def discover(self): yield Device(id='a', resource='example.com/card', edits=Edits(env={'CARD': 'a'}))\n"
+        f"    {only_dra}\n"
+    )
+    status, output = demo("--driver", f"{tmp_path}/card.py:Card", "--driver", "simulated")
+    assert status == 0, output
+    assert "deletes every plugin's socket and every ResourceSlice" in output
+    assert "2 of 2 pods ended" in output
+    status, output = demo("--driver", f"{tmp_path}/card.py:Card", "--api", "device-plugin")
+    assert (status, "dra" in output) == (2, True)

@@ -1,11 +1,12 @@
 """`kubeplug demo`."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 import click
 
-from kubeplug.config.settings import Flags
+from kubeplug.config.settings import DriverEntry, Flags, Settings
 from kubeplug.daemon.logs import set_up_logging
 from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.terminal.options import config_options, log_level_option
@@ -21,7 +22,8 @@ def demo(flags: Flags, log_level: str) -> None:
     """Serve the drivers to an embedded node, start pods, restart it, and show the recovery.
 
     It needs no cluster and no root. It runs no containers, but it does call the drivers' hooks. With no
-    config, it serves simulated GPUs and whichever of fuse, tun and kvm exist here.
+    config, it serves simulated GPUs and whichever of fuse, tun and kvm exist here. A driver that supports
+    only DRA is served that way.
     """
     from kubeplug.cli.demo.tour import tour
     from kubeplug.config.drivers import load_drivers
@@ -30,10 +32,26 @@ def demo(flags: Flags, log_level: str) -> None:
     set_up_logging(log_level, timestamps=False)
     if log_level == "warning":
         logging.getLogger("kubeplug.plugin.inventory.changelog").setLevel(logging.CRITICAL)  # The tour says the same.
-    loaded = load_drivers(load_settings(_with_defaults(flags)))
+    settings = load_settings(_with_defaults(flags))
+    loaded = load_drivers(_with_suitable_apis(settings) if flags.api is None else settings)
     if (succeeded := run_until_signalled(tour(loaded.drivers, loaded.failures, flags.host_root))) is None:
         raise click.Abort
     click.get_current_context().exit(2 if loaded.failures else 0 if succeeded else 1)
+
+
+def _with_suitable_apis(settings: Settings) -> Settings:
+    from kubeplug.config.drivers import LOAD_TIMEOUT, find_driver_class
+    from kubeplug.driver import Api, api_problem
+    from kubeplug.system.deadline import call_within
+
+    def suited(entry: DriverEntry) -> DriverEntry:
+        with suppress(Exception, SystemExit):  # Loading it says what is wrong.
+            cls = call_within(LOAD_TIMEOUT, lambda: find_driver_class(entry.use, entry.directory))
+            if api_problem(cls.__new__(cls), Api.DEVICE_PLUGIN):  # None of its code is run for this.
+                return replace(entry, api=Api.DRA)
+        return entry
+
+    return replace(settings, drivers=tuple(map(suited, settings.drivers)))
 
 
 def _with_defaults(flags: Flags) -> Flags:
