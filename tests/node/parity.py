@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kubeplug import DeviceNode, Edits
+from kubeplug import DeviceNode, Edits, Mount
 from kubeplug.node import Role
 from kubeplug.testing import StubDevice
 from kubeplug.wire import methods
@@ -218,6 +218,27 @@ async def pre_start(stage):
     stub.heal("PreStartContainer")
     running = await stage.verdict(accept=lambda verdict: verdict == "Running")
     return waiting, running, len(allocated(stub)), list(stub.requests("PreStartContainer")[-1].ids)
+
+
+ODD_ANSWERS = {
+    "empty permissions": ("RunContainerError", Edits(nodes=[DeviceNode("/dev/null", PROBED_NODE, "")])),
+    "device's host path": ("CreateContainerError", Edits(nodes=[DeviceNode("null", PROBED_NODE)])),
+    "mount's host path": ("CreateContainerError", Edits(mounts=[Mount("", "/odd")])),
+    "mount over the root": ("RunContainerError", Edits(mounts=[Mount("/etc", "/")])),
+    "empty name": ("RunContainerError", Edits(env={"": "odd"})),
+    "NUL": ("RunContainerError", Edits(env={"A": "o\0d"})),
+    "harmless": (None, Edits(nodes=[DeviceNode("/dev/null", "odd", "rx")], mounts=[Mount("/etc", "relative")])),
+}
+
+
+@scenario(*(("Pending", reason, cause) if reason else "Running" for cause, (reason, _) in ODD_ANSWERS.items()))
+async def runtime_refusals(stage):
+    await stage.serve(len(ODD_ANSWERS), respond=lambda ids: answers.pop(0))
+    answers = [edits for _, edits in ODD_ANSWERS.values()]
+    for number in range(len(ODD_ANSWERS)):
+        await stage.submit(suffix=f"-{number}")
+        await stage.true(lambda: len(answers) < len(ODD_ANSWERS) - number)  # noqa: B023
+    return tuple([await stage.verdict(f"-{number}") for number in range(len(ODD_ANSWERS))])
 
 
 # Status.

@@ -27,6 +27,12 @@ CAUSES = [
     ("held device lost", "previously allocated devices are no longer healthy", "not listed as healthy now"),
     ("empty answer", "no containers return", "has no container"),
     ("plugin error", "scripted failure", "scripted failure"),
+    ("empty permissions", "field cannot be empty", "has empty permissions"),
+    ("device's host path", "failed to generate spec: lstat", "has the host path"),
+    ("mount's host path", 'failed to mkdir ""', "has no host path"),
+    ("mount over the root", "is on the top of rootfs", "over the container's root"),
+    ("empty name", "name cannot be empty", "has an empty name"),
+    ("NUL", "contains nul byte", "has a NUL byte"),
     ("plugin died", "code = Unavailable", "was cut off"),
 ]
 
@@ -206,6 +212,9 @@ class Real(Side):
         if status["phase"] == "Failed":
             return verdict("Failed", status.get("reason"), status.get("message", ""))
         for container in containers:
+            ended = container["state"].get("terminated") or container["lastState"].get("terminated", {})
+            if ended.get("reason") == "StartError":  # It has counted as a run, so the real phase is Running.
+                return verdict("Pending", "RunContainerError", ended["message"])
             if (waiting := container["state"].get("waiting", {})).get("reason", "").endswith("Error"):
                 return verdict(status["phase"], waiting["reason"], waiting["message"])
         return "Running" if containers and all("running" in each["state"] for each in containers) else None

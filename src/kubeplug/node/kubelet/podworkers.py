@@ -14,6 +14,7 @@ from kubeplug.node.pods import Rejection, Role
 from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
 from kubeplug.node.runtime.containers import ContainerRecord, PodRecord
 from kubeplug.node.runtime.links import MissingNode, with_present_nodes
+from kubeplug.node.runtime.refusals import require_runnable
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import Spawn, stop
 
@@ -199,12 +200,15 @@ class PodWorkers:
     async def _create(self, pod: PodRecord, container: ContainerRecord) -> None:
         edits = await self._allocator.start(pod.spec, container.spec)
         claimed = self._claims.devices(pod.spec, container.spec)
+        require_runnable(container.spec.name, edits)
         try:
             edits = with_present_nodes(edits, self._context.layout)
             # Of a device plugin's names, only kubeplug's own need be defined here. Others are the imagined host's.
             names = [name for device in claimed if device.granted for name in device.cdi_ids]
             if names := [*(name for name in edits.cdi_devices if name.startswith(f"{GRANT_CDI_KIND}=")), *names]:
                 injected = resolve_cdi(names, *self._context.cdi_directories)
+                # A spec may give a node's numbers, and then needs no host path.
+                require_runnable(container.spec.name, replace(injected, nodes=()))
                 of_claims = Edits(cdi_devices=[name for name in names if name not in edits.cdi_devices])
                 edits = replace(of_claims | edits | injected, hooks=injected.hooks)
                 edits = with_present_nodes(edits, self._context.layout)
