@@ -9,6 +9,11 @@ metadata: {name: simulated-gpus}
 rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch, update]}
+  - apiGroups: [resource.k8s.io] # From 1.36, a claim's status needs this too.
+    resources: [resourceclaims/driver]
+    resourceNames: [gpu.example.com]
+    verbs: ["associated-node:patch", "associated-node:update"]
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---

@@ -36,5 +36,6 @@ def test_the_demo(cluster, tmp_path):
     cluster.api("DELETE", claims.dra_path(cluster, "resourceslices"))
     assert "GPU_DEVICE_3=gpu-3\n" in output
     assert "GPU_DEVICE_3_TIMESLICE_INTERVAL=Long\n" in output
+    assert '"model":{"string":"LATEST-GPU-MODEL"}' in output
     statuses = [line.split()[-1] for line in output.splitlines() if line.startswith("the pod's status says")]
     assert statuses == ["Healthy", "Unhealthy", "Healthy"]

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from glob import escape
 from pathlib import Path
@@ -21,6 +21,7 @@ from kubeplug import (
     Grant,
     Health,
     Note,
+    Prepared,
     Version,
     resource_name_problem,
     watch,
@@ -28,6 +29,7 @@ from kubeplug import (
 
 MEMORY_MIB = 80 * 1024
 COMPUTE = 100
+MODEL = "LATEST-GPU-MODEL"
 DRIVER_VERSION = Version("1.0.0")
 ANNOTATION_PREFIX = "health.example.com/"
 MAX_OVERRIDES_BYTES = 4 * 1024 * 1024
@@ -125,14 +127,15 @@ class Simulated(Driver):
         for name in unused:
             yield Note(f"{self.options.overrides}: there is no device {name!r}; they are named gpu-0, gpu-1 and so on")
 
-    async def prepare(self, grant: Grant) -> Edits:
-        """Tells the container, in variables, what a real driver would have set up in the hardware."""
+    async def prepare(self, grant: Grant) -> Edits | Prepared:
+        """Tells the container, in variables, what a real driver would have set up, and the claim which GPUs it has."""
         settings = grant.parameters.sharing.variables() if grant.parameters else {}
         env: dict[str, str] = {}
         for device in grant.devices:
             consumed = {name.upper(): amount for name, amount in grant.consumed_capacity.get(device.id, {}).items()}
             env |= {f"{_variable(device.id)}_{suffix}": value for suffix, value in (settings | consumed).items()}
-        return grant.edits | Edits(env=env)
+        edits = grant.edits | Edits(env=env)
+        return Prepared(edits, status=_status(grant.devices)) if grant.claim else edits
 
     def _gpu(self, index: int) -> Device:
         name, options = f"gpu-{index}", self.options
@@ -146,7 +149,7 @@ class Simulated(Driver):
             attributes={
                 "index": index,
                 "uuid": f"gpu-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{name}.{machine}')}",
-                "model": "LATEST-GPU-MODEL",
+                "model": MODEL,
                 "driverVersion": DRIVER_VERSION,
             },
             capacity=self._capacity(1),
@@ -159,11 +162,14 @@ class Simulated(Driver):
         count = self.options.partitions
         for number in (*range(count), None):
             name, parts = (f"{gpu.id}-full", 1) if number is None else (f"{gpu.id}-partition-{number}", count)
+            own: dict[str, str | int] = (
+                {"type": "full", "full": True} if number is None else {"type": "partition", "partition": number}
+            )
             yield replace(
                 gpu,
                 id=name,
                 edits=Edits(env={_variable(name): name}),
-                attributes={**gpu.attributes, "type": "full" if number is None else "partition"},
+                attributes={**gpu.attributes, **own, "partitionable": True},
                 capacity=self._capacity(parts),
                 counters={f"{gpu.id}-counters": _amounts(parts)},
             )
@@ -173,16 +179,26 @@ class Simulated(Driver):
         amounts = _amounts(parts)
         if not self.options.shareable:
             return {**amounts}
-        memory, compute = amounts["memory"], amounts["compute"]
+        memory, compute, whole_gi = amounts["memory"], amounts["compute"], MEMORY_MIB // parts // 1024
         return {
-            "memory": Capacity(memory, default="1Gi", minimum="1Gi", step="1Gi"),
-            "compute": Capacity(compute, default=1, minimum=1, step=1),
+            "memory": Capacity(memory, default="1Gi", minimum="1Gi", maximum=f"{whole_gi}Gi", step="1Gi"),
+            "compute": Capacity(compute, default=1, minimum=1, maximum=compute, step=1),
         }
 
 
 def _amounts(parts: int) -> dict[str, int | str]:
     memory = MEMORY_MIB // parts
     return {"memory": f"{memory}Mi" if memory % 1024 else f"{memory // 1024}Gi", "compute": COMPUTE // parts}
+
+
+def _status(devices: Sequence[Device]) -> dict[str, object]:
+    """Returns attributes as a slice has them. A request's devices share one status, so several GPUs give a list."""
+    uuids = list(dict.fromkeys(device.attributes["uuid"] for device in devices))
+    return {
+        "uuid": {"string": uuids[0]} if len(uuids) == 1 else {"strings": uuids},
+        "model": {"string": MODEL},
+        "driverVersion": {"version": str(DRIVER_VERSION)},
+    }
 
 
 def _variable(name: str) -> str:

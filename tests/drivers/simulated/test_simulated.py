@@ -109,3 +109,24 @@ def test_a_gpu_is_the_same_hardware_however_it_is_offered(options):
     found = devices(Simulated(count=2, **options)).values()
     pairs = {(device.attributes["index"], device.hardware) for device in found}
     assert pairs == {(0, ("simulated/gpu-0",)), (1, ("simulated/gpu-1",))}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_claims_status_names_its_gpus(node, count):
+    node.serve(driver := Simulated(count=2), "dra")
+    entries = node.device_status(node.admit({"example.com/gpu": count}))
+    uuids = [device.attributes["uuid"] for device in devices(driver).values()]
+    expected = {
+        "uuid": {"string": uuids[0]} if count == 1 else {"strings": uuids},
+        "model": {"string": "LATEST-GPU-MODEL"},
+        "driverVersion": {"version": "1.0.0"},
+    }
+    assert [entry["data"] for entry in entries] == [expected] * count
+
+
+def test_parts_say_what_they_are_and_how_much_a_share_may_take():
+    _, second, _, whole = devices(Simulated(count=1, partitions=3, shareable=True)).values()
+    assert second.attributes.items() >= {"partitionable": True, "partition": 1}.items()
+    assert whole.attributes.items() >= {"partitionable": True, "full": True}.items()
+    assert [part.capacity["memory"].maximum for part in (second, whole)] == ["26Gi", "80Gi"]
+    assert second.capacity["compute"].maximum == 33
