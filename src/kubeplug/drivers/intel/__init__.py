@@ -1,11 +1,16 @@
-"""Intel's GPUs and NPUs. Not yet built: only the names are taken."""
+"""Intel's GPUs and NPUs. Each driver is imported when it is asked for, so that neither pays for the other."""
 
-from kubeplug import Driver, SharingOptions
+from importlib import import_module
+from typing import TYPE_CHECKING
 
+__all__ = ["Intel", "IntelNpu"]
 
-class Intel(Driver[SharingOptions]):
-    name = "gpu.intel.com"
+if TYPE_CHECKING:
+    from kubeplug.drivers.intel.gpu import Intel
+    from kubeplug.drivers.intel.npu import IntelNpu
+else:
 
-
-class IntelNpu(Driver[SharingOptions]):
-    name = "npu.intel.com"
+    def __getattr__(name: str) -> object:
+        if module := {"Intel": "gpu", "IntelNpu": "npu"}.get(name):
+            return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,74 @@
+"""The `intel` driver."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kubeplug import Api, Choice, Device, DeviceClass, Driver, Edits, Grant, Label, Note, linux
+from kubeplug.drivers.drm import CardWatch
+from kubeplug.drivers.intel import former_specs, preference
+from kubeplug.drivers.intel.memory import MemorySizes
+from kubeplug.drivers.intel.options import GpuOptions
+from kubeplug.drivers.intel.survey import BY_PATH, DOMAIN, KERNEL_DRIVERS, Survey
+
+
+class Intel(Driver[GpuOptions]):
+    name = DOMAIN
+    keeps_resource_classes = True  # For those that `rename` makes.
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.rescan_interval = 5.0 if self.options.health_management else 10.0  # A temperature sends no uevent.
+        self._memory = MemorySizes(self.options.root(self.host_root))
+
+    @cached_property
+    def _watch(self) -> CardWatch:
+        return CardWatch(self.options.root(self.host_root), self.state_directory)
+
+    def changes(self) -> AsyncIterator[None]:
+        paths = ["/dev/dri/*", f"{BY_PATH}/*", "/dev/mei*", "/dev/vfio/*"]
+        return self._watch.changes(subsystems=["pci", "mei", "vfio"], paths=paths)
+
+    def discover(self) -> list[Device | Label | Note]:
+        for_claims = self.served_through is Api.DRA
+        findings = linux.scan(
+            self.options.root(self.host_root),
+            lambda sysfs: Survey(sysfs, self.options, self._watch, self._memory, for_claims=for_claims).findings(),
+        )
+        if self.options.restore_cdi_specs and self.state_directory:  # Or nothing is served, and nothing may be written.
+            findings += self._restore_specs([found for found in findings if isinstance(found, Device)])
+        return findings or [Note("this node has no Intel GPU")]
+
+    def _restore_specs(self, devices: list[Device]) -> list[Note]:
+        """Also under DRA, since such a pod may outlast the move to it."""
+        nodes = {node.host_path for device in devices for node in device.edits.nodes}
+        try:
+            former_specs.restore_specs(nodes, self.host_root)
+        except OSError as error:
+            return [
+                Note(
+                    f"cannot write to the host's {former_specs.DIRECTORY} ({error.strerror}), so after a reboot "
+                    "the pods that Intel's plugin admitted cannot start; mount it, or set `restoreCdiSpecs: false`"
+                )
+            ]
+        return []
+
+    def classes(self) -> Iterator[DeviceClass]:
+        """Intel's two, which never overlap here since no card is rebound, and those for the plugin's resources."""
+        yield DeviceClass(DOMAIN, attributes={"vfio": False}, extended_resource="intel.com/gpu")
+        yield DeviceClass("gpu-vfio.intel.com", attributes={"vfio": True})
+        for name in KERNEL_DRIVERS:
+            yield DeviceClass(f"{name}.{DOMAIN}", resource=f"{DOMAIN}/{name}", extended_resource=f"{DOMAIN}/{name}")
+
+    async def prepare(self, grant: Grant) -> Edits:
+        self.options.require_allowed(grant)
+        edits = grant.edits
+        if grant.claim:  # MEI can flash the card, so it is for admin access alone.
+            mei = f"{self.options.prefix}/dev/mei"
+            edits = replace(edits, nodes=[node for node in edits.nodes if not node.host_path.startswith(mei)])
+        return self.options.adapt(edits)
+
+    async def prefer(self, choice: Choice) -> list[str]:
+        policy = {"balanced": preference.balanced, "packed": preference.packed}.get(self.options.allocation_policy)
+        return policy(choice) if policy else []  # Intel's `none` spreads over the cards, as the default does.
