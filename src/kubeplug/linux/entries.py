@@ -214,6 +214,11 @@ class PciFunction(_Owner):
         return []
 
     @property
+    def blocks_vfio(self) -> bool:
+        """Whether its driver does DMA of its own, so that the kernel lets nobody open its IOMMU group."""
+        return not self.is_vfio and self.driver not in ("", "pci-stub", "pcieport")
+
+    @property
     def rdma_devices(self) -> list["RdmaDevice"]:
         return [entry for entry in self.class_devices("infiniband") if isinstance(entry, RdmaDevice)]
 

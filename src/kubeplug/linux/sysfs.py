@@ -122,6 +122,11 @@ class Sysfs:
         entries = [entry for owned in self._class(class_name).values() for entry in owned]
         return sorted(entries, key=lambda entry: natural(entry.name))
 
+    def bus_devices(self, bus: str) -> list[Entry]:
+        """Returns the devices in `/sys/bus/<bus>/devices`, such as `auxiliary` or `vdpa`, with 9 before 10."""
+        directory = f"{self._sys}/bus/{bus}/devices"
+        return [Entry(self, name, f"{directory}/{name}") for name in sorted(names_in(directory), key=natural)]
+
     def net_interfaces(self) -> list[NetInterface]:
         """Returns those of the network namespace in which this sysfs was mounted."""
         return [entry for entry in self.class_devices("net") if isinstance(entry, NetInterface)]

@@ -146,7 +146,6 @@ class Machine:
             own = self.insert(
                 free,
                 ids,
-                driver,
                 pci_class=function.pci_class,
                 numa_node=-1 if function.numa_node is None else function.numa_node,
                 iommu_group=group + len(addresses),
@@ -154,6 +153,7 @@ class Machine:
             )
             self._relative(f"{own}/physfn", directory)
             self._list(f"{directory}/virtfn{len(addresses)}", own)
+            self.bind(free, driver)  # Last, as the kernel does, so that no scan takes it for a PF.
             addresses.append(free)
         self._attributes(directory, sriov_numvfs=count, sriov_totalvfs=function.read("sriov_totalvfs") or count)
         return addresses
@@ -267,6 +267,16 @@ class Machine:
             if interface in [each.name for each in device.net_interfaces]:
                 for port in device.port_states:
                     self._attributes(f"{device.path}/ports/{port}", state="4: ACTIVE" if has_carrier else "1: DOWN")
+
+    def set_default_route(self, *, ipv4: str | None = None, ipv6: str | None = None) -> None:
+        """Writes the host's routing tables, with a default route through each interface that is given."""
+        heading = "Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\tMTU\tWindow\tIRTT\n"
+        route = f"{ipv4}\t00000000\t010200C0\t0003\t0\t0\t0\t00000000\t0\t0\t0\n" if ipv4 else ""
+        self.write("/proc/1/net/route", heading + route)
+        anywhere = f"{0:032x} 00 {0:032x} 00"
+        route = f"{anywhere} fe80{1:028x} 00000400 00000001 00000000 00000003 {ipv6:>8}\n" if ipv6 else ""
+        unreachable = f"{anywhere} {0:032x} ffffffff 00000001 00000000 00200200       lo\n"
+        self.write("/proc/1/net/ipv6_route", route + unreachable)
 
     def _directory(self, device: str) -> str:
         """Finds a device by its PCI address, its USB port, or its name as an interface or an RDMA device."""

@@ -17,8 +17,6 @@ OWN_NODES = ("drm", "accel", "infiniband")
 
 _VFIO_CONTAINER = "/dev/vfio/vfio"
 _RDMA_MANAGER = "/dev/infiniband/rdma_cm"
-# The kernel opens a group only if no member's driver does DMA of its own.
-_HARMLESS_DRIVERS = ("", "pci-stub", "pcieport")
 
 
 @dataclass(frozen=True)
@@ -84,10 +82,7 @@ def _function_unit(match: _Match, view: View) -> Unit | Note:
     present = {kind: paths for kind, paths in by_kind.items() if paths}
     if not present or (selector.node and present != by_kind):
         lacking = " or ".join(kind for kind in by_kind if kind not in present)
-        return Note(
-            f"{function} has no {lacking} node, and {difference(function, ['driver'])}; "
-            "load its kernel driver, or bind it to vfio-pci"
-        )
+        return Note(f"{function} has no {lacking} node, and {difference(function, ['driver'])}; {_advice(function)}")
     nodes = selected_nodes(selector, present.values())
     if "infiniband" in present and view.sysfs.file(_RDMA_MANAGER):
         nodes.append(DeviceNode(_RDMA_MANAGER, permissions=selector.permissions))
@@ -102,6 +97,14 @@ def _function_unit(match: _Match, view: View) -> Unit | Note:
     )
 
 
+def _advice(function: PciFunction) -> str:
+    if not function.driver:
+        return "load its kernel driver, or bind it to vfio-pci"
+    if function.pci_class.startswith("02"):
+        return "to give pods its network interface, use the sriov driver; for DPDK or a VM, bind it to vfio-pci"
+    return "check that this driver has started it, or bind it to vfio-pci"
+
+
 def _missing_vfio_node(function: PciFunction, view: View) -> str:
     exists, group = view.sysfs.file, function.iommu_group
     if exists(f"/dev/vfio/{group}") or exists(f"/dev/vfio/noiommu-{group}"):
@@ -114,7 +117,7 @@ def _vfio_unit(resource: str, number: int, matches: Sequence[_Match], view: View
     first = matches[0]
     members = view.sysfs.iommu_group(number)
     withheld = f"{first.function} is withheld"
-    if blockers := [member for member in members if not member.is_vfio and member.driver not in _HARMLESS_DRIVERS]:
+    if blockers := [member for member in members if member.blocks_vfio]:
         bound = name_some([f"{member.name} is bound to {member.driver}" for member in blockers], MOST_NAMED)
         yield Note(f"{withheld}: VFIO cannot open IOMMU group {number} while {bound}; bind that to vfio-pci too")
         return

@@ -1,7 +1,5 @@
-"""SR-IOV functions. Not yet built: only the names are taken."""
+"""Virtual functions, subfunctions and whole NICs, from the config of the SR-IOV network device plugin."""
 
-from kubeplug import Driver, SharingOptions
+from kubeplug.drivers.sriov.driver import Sriov
 
-
-class Sriov(Driver[SharingOptions]):
-    name = "sriov.devic.es"
+__all__ = ["Sriov"]

@@ -1,0 +1,88 @@
+"""The `sriov` driver."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import cached_property
+from time import monotonic
+from types import MappingProxyType
+
+from kubeplug import Api, Choice, Device, Driver, Edits, Grant, KubeplugError, Note, linux
+from kubeplug.drivers.net import Poller
+from kubeplug.drivers.sriov import files, preference
+from kubeplug.drivers.sriov.functions import View
+from kubeplug.drivers.sriov.grants import merged_edits
+from kubeplug.drivers.sriov.links import Link, Links
+from kubeplug.drivers.sriov.memory import Memory
+from kubeplug.drivers.sriov.options import Resource, SriovOptions
+from kubeplug.drivers.sriov.scan import Pool, Scan
+from kubeplug.drivers.sriov.selection import Matcher
+from kubeplug.linux import Sysfs
+
+_SUBSYSTEMS = "pci", "net", "auxiliary", "vdpa", "vhost-vdpa", "vfio", "uio", "infiniband", "infiniband_verbs"
+_NODES = "/dev/vfio", "/dev/vfio/devices", "/dev/infiniband", "/dev/uio*", "/dev/vhost-*", "/dev/net/tun"
+_LISTINGS = "/sys/bus/pci/devices", "/sys/bus/pci/drivers/*"
+"""Only an unpacked snapshot or a made-up machine tells inotify of these, and those have no uevents."""
+
+
+class Sriov(Driver[SriovOptions]):
+    name = "sriov.devic.es"
+    rescan_interval = 10.0  # No event tells that the default route has moved.
+    reboot_releases = True
+    _links: Mapping[str, Link] = MappingProxyType({})
+
+    @cached_property
+    def resources(self) -> dict[str, Resource]:
+        """Each configured resource, whether or not it has devices now."""
+        return self.options.resources
+
+    @cached_property
+    def _pools(self) -> list[Pool]:
+        return [Pool(name, each, [*map(Matcher, each.all_selectors)]) for name, each in self.resources.items()]
+
+    @cached_property
+    def _memory(self) -> Memory:
+        return Memory(self.state_directory)
+
+    @cached_property
+    def _poller(self) -> Poller:
+        return Poller(self.host_root)
+
+    @property
+    def _uses_cdi(self) -> bool:
+        return self.options.use_cdi and self.served_through is Api.DEVICE_PLUGIN
+
+    async def __aenter__(self) -> "Sriov":
+        _ = self._poller  # Now, or the threads of `discover` and `changes` could each make their own.
+        return self
+
+    def changes(self) -> AsyncIterator[None]:
+        return self._poller.changes(subsystems=_SUBSYSTEMS, paths=(*_NODES, *_LISTINGS))
+
+    def discover(self) -> Iterator[Device | Note]:
+        remembered, scans = self._memory.functions, []
+
+        def find(sysfs: Sysfs) -> Iterator[Device | Note]:
+            view = View(sysfs, remembered)
+            scans.append(scan := Scan(self._pools, view, Links(dict(self._links), monotonic())))
+            yield from scan.findings()
+            view.forget()
+
+        findings, scan = linux.scan(self.host_root, find), scans[-1]
+        self._links = scan.links.present
+        self._poller.follow(scan.links.files, until=scan.links.next_verdict)
+        self._memory.replace(scan.to_remember)
+        if self._uses_cdi and self.state_directory:
+            # Not in `prepare`: after a reboot, the kubelet starts a pod with the names that it has stored.
+            files.write_cdi_specs((each for each in findings if isinstance(each, Device)), self.host_root)
+        yield from findings
+
+    def prefer(self, choice: Choice) -> list[str]:
+        return preference.prefer(choice, spread=self.resources[choice.resource].spread_over_pfs)
+
+    def prepare(self, grant: Grant) -> Edits:
+        uplinks = View(Sysfs(self.host_root), {}).uplinks or {}
+        for device in grant.devices:
+            if device.id in uplinks:  # The route came after the last scan.
+                raise KubeplugError(f"{device.id} stays with the node: {uplinks[device.id]}")
+            files.write_device_info(device, self.host_root)
+        edits = merged_edits(grant.devices)
+        return files.through_cdi(edits, grant.devices) if self._uses_cdi else edits

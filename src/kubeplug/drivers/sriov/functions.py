@@ -1,0 +1,195 @@
+"""One scan's view of the functions that a resource could have: PCI functions, and subfunctions of those."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kubeplug.drivers.net import Uplink, find_uplinks
+from kubeplug.drivers.sriov.memory import Rdma, Seen
+from kubeplug.drivers.sriov.options import DeviceType
+from kubeplug.linux import Entry, NetInterface, PciFunction, RdmaDevice, Sysfs, as_text
+
+_PCI_CLASSES: dict[DeviceType, str] = {"netDevice": "02", "accelerator": "12"}
+_SUBFUNCTION = re.compile(r"/([^/.]+\.sf\.[0-9]+)/")
+_UPLINK_PORT = re.compile(r"p[0-9]+")
+_VDPA_TYPES = {"virtio_vdpa": "virtio", "vhost_vdpa": "vhost"}
+
+
+@dataclass(frozen=True)
+class Vdpa:
+    name: str
+    type: str
+    node: str | None
+
+
+class Function:
+    """What selectors ask of a function. Each fact is read when first needed."""
+
+    def __init__(self, view: "View", pci: PciFunction, subfunction: Entry | None = None) -> None:
+        self.view, self.pci, self.subfunction = view, pci, subfunction
+        self.id = (subfunction or pci).name
+        is_accelerator = pci.pci_class.startswith(_PCI_CLASSES["accelerator"])
+        self.type: DeviceType = "auxNetDevice" if subfunction else "accelerator" if is_accelerator else "netDevice"
+
+    @cached_property
+    def parent(self) -> "Function | None":
+        """A VF's PF, or a subfunction's PCI function. Within a VM, a VF has none."""
+        pci = self.pci if self.subfunction else self.pci.physical_function
+        return self.view.function(pci) if pci else None
+
+    @cached_property
+    def index(self) -> int | None:
+        if self.subfunction:
+            return int(number) if (number := self.subfunction.read("sfnum")).isdecimal() else None
+        return self.parent.indexes.get(self.id) if self.parent else None
+
+    @cached_property
+    def indexes(self) -> dict[str, int]:
+        """Of its VFs, by their addresses."""
+        return {function.name: index for index, function in self.pci.virtual_functions.items()}
+
+    @cached_property
+    def interfaces(self) -> list[NetInterface]:
+        """By name. In switchdev mode, a PF's representors are left out."""
+        found = [entry for entry in self._own("net") if isinstance(entry, NetInterface)]
+        if len(found) > 1:
+            uplinks = [each for each in found if _UPLINK_PORT.fullmatch(each.read("phys_port_name"))]
+            return sorted(uplinks or found, key=lambda interface: interface.name)
+        return found
+
+    @property
+    def pf_name(self) -> str:
+        return as_text(self.parent.interfaces[0].name) if self.parent and self.parent.interfaces else ""
+
+    @property
+    def link_type(self) -> str:
+        if self.interfaces:
+            return self.interfaces[0].link_type
+        if self._before:
+            return self._before.link_type
+        return self.parent.link_type if self.parent else ""
+
+    @cached_property
+    def rdma_devices(self) -> list[RdmaDevice]:
+        return [entry for entry in self._own("infiniband") if isinstance(entry, RdmaDevice)]
+
+    @cached_property
+    def rdma(self) -> Rdma | None:
+        if devices := self.rdma_devices:
+            names = tuple(as_text(device.name) for device in devices)
+            return Rdma(names, tuple(node for device in devices for node in device.nodes))
+        # In RDMA's exclusive mode the device moves into the pod, but what it is opened by stays listed.
+        if verbs := self._own("infiniband_verbs"):
+            nodes = (entry.node for entry in (*verbs, *self._own("infiniband_mad")))
+            present = tuple(node for node in nodes if node and self.view.sysfs.file(node))
+            return Rdma(tuple(entry.read("ibdev") for entry in verbs), present)
+        return self._before.rdma if self._before and not self.interfaces else None
+
+    @property
+    def is_infiniband(self) -> bool:
+        """Also with no interface, as without the module ib_ipoib."""
+        layers = (device.read("ports/1/link_layer") for device in self.rdma_devices)
+        return self.link_type == "infiniband" or "InfiniBand" in layers
+
+    @property
+    def pkey(self) -> str:
+        """InfiniBand's default partition key."""
+        if self.rdma_devices:
+            return self.rdma_devices[0].read("ports/1/pkeys/0") if self.is_infiniband else ""
+        return self._before.pkey if self._before and self.rdma else ""
+
+    @cached_property
+    def vdpa(self) -> Vdpa | None:
+        if not (entry := self.view.vdpa_devices.get(self.id)):
+            return None
+        nodes = [f"/dev/{name}" for name in entry.names() if name.startswith("vhost-vdpa-")]
+        return Vdpa(as_text(entry.name), _VDPA_TYPES.get(entry.driver, ""), nodes[0] if nodes else None)
+
+    @property
+    def uplink(self) -> Uplink | None:
+        """Its interface that the node's default route goes through."""
+        return (self.view.uplinks or {}).get(self.id)
+
+    @property
+    def to_remember(self) -> Seen | None:
+        """None where its parent tells all that a move would hide."""
+        if not self.interfaces:
+            return self._before
+        if self.parent and not self.rdma and self.parent.link_type == self.link_type:
+            return None
+        return Seen(self._identity, self.link_type, self.pkey, self.rdma)
+
+    @property
+    def _identity(self) -> str:
+        return f"{self.pci.vendor}:{self.pci.device} {self.pci.driver}"
+
+    @cached_property
+    def _before(self) -> Seen | None:
+        seen = self.view.remembered.get(self.id)
+        return seen if seen and seen.identity == self._identity else None
+
+    def _own(self, class_name: str) -> list[Entry]:
+        return self.view.class_devices(class_name).get(self.id, [])
+
+
+class View:
+    def __init__(self, sysfs: Sysfs, remembered: Mapping[str, Seen]) -> None:
+        self.sysfs, self.remembered = sysfs, remembered
+        self._functions: dict[str, Function] = {}
+        self._classes: dict[str, dict[str, list[Entry]]] = {}
+        self._groups: dict[int, list[PciFunction]] = {}
+
+    def functions(self, types: Collection[DeviceType]) -> Iterator[Function]:
+        for type, pci_class in _PCI_CLASSES.items():
+            if type in types:
+                yield from map(self.function, self.sysfs.pci_functions(pci_class=pci_class))
+        if "auxNetDevice" in types:
+            for entry in self.sysfs.bus_devices("auxiliary"):
+                with self.sysfs.unreadable:
+                    pci = entry.owner if _SUBFUNCTION.fullmatch(f"/{entry.name}/") else None
+                    if isinstance(pci, PciFunction) and pci.pci_class.startswith(_PCI_CLASSES["netDevice"]):
+                        yield Function(self, pci, entry)
+
+    def function(self, pci: PciFunction) -> Function:
+        if pci.name not in self._functions:
+            self._functions[pci.name] = Function(self, pci)
+        return self._functions[pci.name]
+
+    @cached_property
+    def uplinks(self) -> dict[str, Uplink] | None:
+        """By the ID of their function. None if the host's routes cannot be seen."""
+        if (found := find_uplinks(self.sysfs)) is None:
+            return None
+        # A PCI function takes its subfunctions along, so it counts too.
+        owners = [(uplink, owner) for uplink in reversed(found) if (owner := uplink.interface.owner)]
+        return {id: uplink for uplink, owner in owners for id in (owner.name, _function_id(uplink.interface))}
+
+    @cached_property
+    def vdpa_devices(self) -> dict[str, Entry]:
+        return {_function_id(entry): entry for entry in reversed(self.sysfs.bus_devices("vdpa"))}
+
+    def class_devices(self, class_name: str) -> Mapping[str, list[Entry]]:
+        """By the ID of their function."""
+        if class_name not in self._classes:
+            by_function = defaultdict(list)
+            for entry in self.sysfs.class_devices(class_name):
+                by_function[_function_id(entry)].append(entry)
+            self._classes[class_name] = by_function
+        return self._classes[class_name]
+
+    def iommu_group(self, number: int) -> list[PciFunction]:
+        if number not in self._groups:
+            self._groups[number] = self.sysfs.iommu_group(number)
+        return self._groups[number]
+
+    def forget(self) -> None:
+        """Drops the functions, which refer back to this and would otherwise wait for the garbage collector."""
+        self._functions = {}
+
+
+def _function_id(entry: Entry) -> str:
+    if found := _SUBFUNCTION.search(entry.path):
+        return found[1]
+    return owner.name if (owner := entry.owner) else ""

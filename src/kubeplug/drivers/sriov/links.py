@@ -1,0 +1,82 @@
+"""Health from a PF's link. A VF's own carrier is no guide: it can stay on with the cable pulled, or be in a pod."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from kubeplug.drivers.sriov.functions import Function
+from kubeplug.linux import as_text
+
+SETTLING = 1.0
+"""Seconds for which a link may be lost unreported."""
+RENEGOTIATION = 10.0
+"""The same if VFs are made or removed meanwhile, for which many drivers reset the port."""
+
+
+@dataclass(frozen=True)
+class Link:
+    vf_count: int
+    lost_at: float | None = None
+    patience: float = 0.0
+    is_reported: bool = False
+
+
+@dataclass
+class Links:
+    """One scan's readings, after those of the last."""
+
+    before: dict[str, Link]
+    now: float
+    present: dict[str, Link] = field(default_factory=dict)
+    """By the ID of their function."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The files on which some device's health depends, with their values."""
+    next_verdict: float = math.inf
+    _readings: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
+
+    def observe(self, function: Function) -> None:
+        """Also for a PF with no VF yet, so that it is known to have had a link before they were made."""
+        if function.id in self._readings:
+            return
+        vf_count = len(function.indexes) if function.pci.read("sriov_totalvfs") else 0
+        problem, _ = self._readings[function.id] = _read(function)
+        if not problem:
+            link = Link(vf_count)
+        elif (earlier := self.before.get(function.id)) is None:
+            link = Link(vf_count, self.now)
+        else:
+            link = earlier if earlier.lost_at is not None else Link(earlier.vf_count, self.now, SETTLING)
+            if link.vf_count != vf_count and link.patience and not link.is_reported:
+                link = replace(link, patience=RENEGOTIATION)
+        self.present[function.id] = replace(link, vf_count=vf_count)
+
+    def problem(self, function: Function) -> str:
+        """Why it is unhealthy, or ""."""
+        owner = function.parent or function
+        self.observe(owner)
+        problem, files = self._readings[owner.id]
+        self.files |= files
+        # A whole NIC is normally down until a pod has it, and then its carrier tells nothing.
+        if (link := self.present[owner.id]).lost_at is None or (owner is function and not any(files.values())):
+            return ""
+        if self.now < (verdict := link.lost_at + link.patience):
+            self.next_verdict = min(self.next_verdict, verdict)
+            return ""
+        self.present[owner.id] = link if link.is_reported else replace(link, is_reported=True)
+        return as_text(problem if owner is function else f"its PF {problem}")
+
+
+def _read(function: Function) -> tuple[str, dict[str, str]]:
+    """Returns what is wrong if no port has a link, and the files that say so."""
+    if function.rdma_devices and function.is_infiniband:  # InfiniBand works with its IP interface down.
+        device = function.rdma_devices[0]
+        if states := device.port_states:
+            files = {f"{device.path}/ports/{port}/state": device.read(f"ports/{port}/state") for port in states}
+            is_up = "ACTIVE" in states.values()
+            return "" if is_up else f"{device.name} has no link: its port is {next(iter(states.values()))}", files
+    files = {f"{interface.path}/carrier": interface.read("carrier") for interface in function.interfaces}
+    if not files or "1" in files.values():
+        return "", files
+    name = function.interfaces[0].name
+    if "0" in files.values():
+        return f"{name} has no carrier, so its link is down; check the cable and the switch", files
+    return f"{name} is set down; run `ip link set {name} up`", files
