@@ -1,7 +1,5 @@
-"""AMD's GPUs. Not yet built: only the names are taken."""
+"""AMD's GPUs, in place of AMD's device plugin, node labeller and DRA driver."""
 
-from kubeplug import Driver, SharingOptions
+from kubeplug.drivers.amd.driver import Amd
 
-
-class Amd(Driver[SharingOptions]):
-    name = "gpu.amd.com"
+__all__ = ["Amd"]

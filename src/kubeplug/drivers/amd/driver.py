@@ -1,0 +1,128 @@
+"""The `amd` driver."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kubeplug import Api, Choice, Device, DeviceClass, Driver, Edits, Grant, Health, KubeplugError, Label, Note, linux
+from kubeplug.drivers.amd import devices, kfd, preference
+from kubeplug.drivers.amd.cards import Card, CardFinder, gpu_functions
+from kubeplug.drivers.amd.health import EXPORTER_SOCKET, ExporterSigns, KernelSigns
+from kubeplug.drivers.amd.labels import labels
+from kubeplug.drivers.amd.models import ProductNames
+from kubeplug.drivers.amd.options import AmdOptions, GpuConfig
+from kubeplug.drivers.drm import CardWatch
+from kubeplug.drivers.net import Poller
+
+DEFAULT_PULSE = 10
+
+
+class Amd(Driver[AmdOptions, GpuConfig]):
+    name = "gpu.amd.com"
+    keeps_resource_classes = True
+    reboot_releases = True
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.rescan_interval = DEFAULT_PULSE if self.options.pulse is None else self.options.pulse or None
+        self._product_names = ProductNames(self.host_root)
+        self._exporter = ExporterSigns(self.host_root)
+        self._poller = Poller(self.host_root)
+        self._offered: list[Device] = []
+        self._closeness: tuple[dict[str, str], preference.Costs] = {}, {}
+        """Each GPU's card, and the cards' costs."""
+        self._closeness_of: object = None
+
+    @cached_property
+    def _watch(self) -> CardWatch:
+        return CardWatch(self.host_root, self.state_directory)
+
+    @cached_property
+    def _kernel(self) -> KernelSigns:
+        return KernelSigns(self._watch, self.options)
+
+    async def changes(self) -> AsyncIterator[None]:
+        paths = ["/dev/dri", kfd.CONTROL_NODE, EXPORTER_SOCKET]
+        sources = self._watch.changes(subsystems=["pci", "kfd"], paths=paths), self._poller.changes()
+        waiting = {asyncio.ensure_future(anext(source)): source for source in sources}
+        try:
+            while True:
+                for heard in (await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    heard.result()
+                    source = waiting.pop(heard)
+                    waiting[asyncio.ensure_future(anext(source))] = source
+                yield
+        finally:
+            for task in waiting:
+                task.cancel()
+            await asyncio.wait(waiting)
+
+    def discover(self) -> Iterator[Device | Label | Note]:
+        options, for_claims = self.options, self.served_through is Api.DRA
+        cards: list[Card] = []
+        problems: dict[str, str] = {}
+        for found in linux.scan(self.host_root, self._find):
+            if isinstance(found, Note):
+                yield found
+            else:
+                card, problem = found
+                cards.append(card)
+                problems |= {gpu.id: problem for gpu in card.gpus if problem}
+        if cards and options.pulse != 0:
+            yield from self._exporter.refresh()
+            problems = {id: text for card in cards for id, text in self._exporter.problems(card)} | problems
+        kept = _not_excluded(cards, options)
+        yield from labels(kept, options)
+        if not for_claims and (conflict := devices.conflict(kept, options)):
+            # A discovery that fails would leave them as they were.
+            yield from (replace(device, health=Health.UNHEALTHY, message=conflict) for device in self._offered)
+            raise KubeplugError(conflict)
+        offer = list(devices.offer(cards, kept, problems, options, for_claims=for_claims))
+        self._offered = [device for device in offer if isinstance(device, Device)]
+        yield from offer
+
+    def _find(self, sysfs: linux.Sysfs) -> Iterator[tuple[Card, str | None] | Note]:
+        functions = {function.address: function for function in gpu_functions(sysfs)}
+        if not functions:
+            self._poller.follow({})
+            yield Note("this node has no AMD GPU")
+            return
+        topology, cards = kfd.Topology(sysfs), []
+        self._poller.follow({f"{kfd.TOPOLOGY}/{kfd.GENERATION}": topology.generation})
+        finder = CardFinder(sysfs, topology, self._product_names, firmware=self.options.firmware)
+        for card in finder.find(list(functions.values())):
+            if isinstance(card, Note):
+                yield card
+            else:
+                cards.append(card)
+                is_judged = self.options.pulse != 0
+                yield card, self._kernel.problem(functions[card.address], card, topology) if is_judged else None
+        if self.served_through is not Api.DRA and self._closeness_of != (topology.generation, cards):
+            with linux.Unreadable():  # Links cost only the preference, and are tried again.
+                card_of = {gpu.id: card.address for card in cards for gpu in card.gpus}
+                self._closeness = card_of, preference.pair_costs(cards, topology)
+                self._closeness_of = topology.generation, cards
+
+    def classes(self) -> Iterator[DeviceClass]:
+        """AMD's one class. What the config renames leaves it, but with `mixed` nothing else would be in it."""
+        resource = devices.RESOURCE if self.options.resource_naming_strategy == "single" else None
+        yield DeviceClass(self.name, resource=resource, extended_resource=devices.RESOURCE)
+
+    async def prepare(self, grant: Grant[GpuConfig]) -> Edits:
+        self.options.require_allowed(grant)
+        return self.options.adapt(grant.edits)
+
+    async def prefer(self, choice: Choice) -> list[str]:
+        card_of, costs = self._closeness
+        if not choice.available.keys() <= card_of.keys():  # They are replicas, which are spread by default.
+            return []
+        return preference.closest(choice, card_of, costs)
+
+
+def _not_excluded(cards: Sequence[Card], options: AmdOptions) -> list[Card]:
+    if not options.exclude:
+        return list(cards)
+    left = [[gpu for gpu in card.gpus if not options.excludes(devices.names(card, gpu))] for card in cards]
+    return [replace(card, gpus=gpus) for card, gpus in zip(cards, left, strict=True) if gpus]
