@@ -1,7 +1,5 @@
-"""Shared RDMA devices. Not yet built: only the names are taken."""
+"""RDMA devices that many pods share, in place of the RDMA shared device plugin."""
 
-from kubeplug import Driver, SharingOptions
+from kubeplug.drivers.rdma.driver import Rdma
 
-
-class Rdma(Driver[SharingOptions]):
-    name = "rdma.devic.es"
+__all__ = ["Rdma"]
