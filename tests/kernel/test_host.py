@@ -1,32 +1,7 @@
-"""The host driver on a real kernel. The guest boots once, and runs `scenario.py`."""
+"""The host driver on a real kernel."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
-
-pytestmark = [pytest.mark.kernel, pytest.mark.timeout(600)]
-
-HERE = Path(__file__).parent
 PAIR, SINGLE = "pci-0000-00-05-0", "pci-0000-81-00-0"
 VARIABLE = "PCI_RESOURCE_LAB_TEST_CARD"
-
-
-@pytest.fixture(scope="module")
-def seen():
-    result = subprocess.run(
-        [HERE / "guest", sys.executable, "-m", "tests.kernel.scenario"],
-        cwd=HERE.parents[1],
-        env=os.environ | {"LAB_GUEST_TIMEOUT": "400"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, f"(a new machine needs {HERE / 'install'})\n{result.stdout}{result.stderr}"
-    return {step: facts for line in result.stdout.splitlines() for step, facts in json.loads(line).items()}
 
 
 def test_adapters_replugged_in_swapped_order_keep_their_ids_and_get_the_right_ttys(seen):
@@ -81,3 +56,7 @@ def test_devices_says_the_same_of_the_machine_and_of_its_snapshot(seen):
     snapshot = seen["snapshot"]
     assert snapshot["copy"] == snapshot["real"]
     assert (len(snapshot["copy"]["devices"]), snapshot["unreadable"], snapshot["has_serial"]) == (8, [], False)
+
+
+def test_the_scenario_ran_to_its_end(seen):
+    assert seen.get("failure") is None

@@ -1,27 +1,19 @@
-"""Runs inside the guest: plugs and unbinds real hardware under the host driver, and prints what a kubelet saw.
-
-The safety scan is off, so each change can only have been noticed through the kernel's events.
-"""
+"""Plugs and unbinds hardware under the host driver."""
 
 import asyncio
 import json
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 from click.testing import CliRunner
 
-from kubeplug import Api
 from kubeplug.cli.main import main as command
 from kubeplug.config.drivers import load_drivers
 from kubeplug.config.settings import Flags, load_settings
 from kubeplug.drivers.host.catalog import list_hardware
-from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.plugin.serve import serve_drivers
+from tests.kernel.scenarios.common import eventually, healthy, qmp, report, running_kubelet, serving
 from tests.snapshot.comparison import devices_on_both
-from tests.support.kubelet import Kubelet
-from tests.support.waiting import eventually
 
 STICK, CARD, DISK, KEYS, TTY = (f"lab.test/{name}" for name in ("stick", "card", "disk", "keys", "tty"))
 DEVICES = [
@@ -32,14 +24,6 @@ DEVICES = [
     "{name: tty, groups: {paths: /dev/ttyUSB*}}",
 ]
 VFIO = Path("/sys/bus/pci/drivers/vfio-pci")
-
-
-def report(step, **seen):
-    print(json.dumps({step: seen}), flush=True)
-
-
-def monitor(command):
-    Path(os.environ["LAB_GUEST_MONITOR"]).write_text(command + "\n")
 
 
 def hardware_behind(node):
@@ -69,7 +53,7 @@ def hardware(inventory):
 
 
 async def until_healthy(kubelet, resource, count):
-    await kubelet.until(lambda: list(kubelet.live(resource).health.values()).count("Healthy") == count)
+    await eventually(lambda: len(healthy(kubelet, resource)) == count)
 
 
 async def report_sticks(step, kubelet):
@@ -82,15 +66,14 @@ async def replug(kubelet):
     await report_sticks("before", kubelet)
     kubelet.held[STICK] = list(kubelet.live(STICK).health)
     for left, adapter in (1, "a"), (0, "b"):
-        monitor(f"device_del {adapter}")
+        await qmp("device_del", id=adapter)
         await until_healthy(kubelet, STICK, left)
     report("unplugged", **kubelet.live(STICK).health)
     # In the other order, and each in the other's port.
     for count, adapter, serial, port in (1, "b", "LAB-B", "1"), (2, "a", "LAB-A", "2.1"):
-        monitor(f"chardev-add null,id=new-{adapter}")
-        monitor(
-            f"device_add usb-serial,id={adapter},chardev=new-{adapter},serial={serial},port={port},always-plugged=on"
-        )
+        await qmp("chardev-add", id=f"new-{adapter}", backend={"type": "null", "data": {}})
+        place = {"chardev": f"new-{adapter}", "serial": serial, "port": port, "always-plugged": True}
+        await qmp("device_add", driver="usb-serial", id=adapter, **place)
         await until_healthy(kubelet, STICK, count)
     await report_sticks("after", kubelet)
 
@@ -107,7 +90,7 @@ async def rebind(kubelet, inventory):
         report(step, cards=await grants(kubelet, CARD), notes=inventory.snapshot.value.notes, dev_untouched=untouched)
 
     def count_is(expected):
-        return lambda: list(kubelet.live(CARD).health.values()).count("Healthy") == expected
+        return lambda: len(healthy(kubelet, CARD)) == expected
 
     whole, unbind, bind = addresses(), (VFIO / "unbind").write_text, (VFIO / "bind").write_text
     report("bound", cards=await grants(kubelet, CARD))
@@ -128,29 +111,24 @@ def compare_with_snapshot(directory):
     report("snapshot", real=real, copy=copy, unreadable=json.loads(text)["unreadable"], has_serial="LAB-" in text)
 
 
-async def main(root):
+def main(root):
+    handlers = logging.root.handlers.copy()
+    compare_with_snapshot(root)
+    logging.root.handlers = handlers  # The command's own writes to a stream that is now closed.
+    logging.root.setLevel(logging.INFO)
+    asyncio.run(plug_and_unbind(root))
+
+
+async def plug_and_unbind(root):
     ((driver, _),) = load_drivers(load_settings(Flags(drivers=["host"], devices=DEVICES, domain="lab.test"))).drivers
-    driver.rescan_interval = 3600
-    async with Kubelet(root) as kubelet:
-        await kubelet.start(pod_resources=True)
-        async with serve_drivers([(driver, Api.DEVICE_PLUGIN)], KubeletPaths.under(root)) as serving:
-            # The first lists wait for imports, which an emulated CPU compiles and reads over 9p.
-            await kubelet.until(lambda: kubelet.live(DISK) and kubelet.live(KEYS), timeout=120)
-            report("others", disk=await grants(kubelet, DISK), keys=await grants(kubelet, KEYS))
-            report("catalog", **{entry.location: entry.nodes for entry in list_hardware(Path("/"))})
-            inventory = serving.inventories[0]
-            by_path = [device.attributes for device in inventory.snapshot.value.devices if device.resource == TTY]
-            report("by path", **{found["path"]: [found["serial"], hardware_behind(found["path"])] for found in by_path})
-            report("hardware", **hardware(inventory))
-            await replug(kubelet)
-            await eventually(lambda: len(hardware(inventory)[TTY]) == 2)
-            report("hardware after", **hardware(inventory))
-            await rebind(kubelet, inventory)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as directory:
-        compare_with_snapshot(Path(directory))
-        logging.root.handlers.clear()  # The command's, which writes to a stream that is now closed.
-        logging.basicConfig(level=logging.INFO, force=True)  # A failure shows it.
-        asyncio.run(main(Path(directory)))
+    async with running_kubelet(root) as kubelet, serving(kubelet, driver) as (inventory,):
+        await eventually(lambda: all(map(kubelet.live, (STICK, CARD, DISK, KEYS))))
+        report("others", disk=await grants(kubelet, DISK), keys=await grants(kubelet, KEYS))
+        report("catalog", **{entry.location: entry.nodes for entry in list_hardware(Path("/"))})
+        by_path = [device.attributes for device in inventory.snapshot.value.devices if device.resource == TTY]
+        report("by path", **{found["path"]: [found["serial"], hardware_behind(found["path"])] for found in by_path})
+        report("hardware", **hardware(inventory))
+        await replug(kubelet)
+        await eventually(lambda: len(hardware(inventory)[TTY]) == 2)
+        report("hardware after", **hardware(inventory))
+        await rebind(kubelet, inventory)
