@@ -224,7 +224,7 @@ class Contract:
         half = {"driver": DRIVER, "capacity": {"memory": "4Gi"}}
         requests = [Request(name="any/two", count=2, **half), Request(name="any/one", **half)]
         await scheduler.create_claim("half", requests, namespace=node)
-        await scheduler.create_claim("admin", [Request(driver=DRIVER, admin_access=True)], namespace=node)
+        await scheduler.create_claim("admin", [Request(admin_access=True, **half)], namespace=node)
         (result,) = results_of(await scheduler.allocate("half", namespace=node))
         assert result["request"] == "any/one"
         assert result.get("consumedCapacity") == ({"memory": "4Gi"} if features.consumable_capacity else None)

@@ -54,7 +54,7 @@ def test_a_switch_in_a_manifest_from_python_stays_a_switch():
 
 def test_the_example_has_its_selector_and_its_parameters():
     (claim,) = read((Path(__file__).parents[2] / "examples/simulated-gpus/pod.yaml").read_text()).claims
-    assert claim.spec.requests[0].attributes == {"gpu.example.com/index": 3}
+    assert claim.spec.requests[0].selectors[0].endswith(".index == 3")
     assert claim.spec.config[0].parameters["sharing"]["timeSlicingConfig"] == {"interval": "Long"}
 
 
@@ -68,8 +68,8 @@ spec:
 """
     spec = read(MANIFEST + device_class).claims[0].spec
     (request,) = spec.requests
-    assert (request.driver, request.attributes, spec.classes) == ("d.io", {"d.io/big": True}, {})
-    assert request.class_parameters == {"n": 1, "s": "1"}
+    assert (len(request.class_selectors), request.selectors, spec.classes) == (1, (), {})
+    assert request.class_config[0].parameters == {"n": 1, "s": "1"}
 
 
 @pytest.mark.parametrize(
@@ -77,12 +77,8 @@ spec:
     [
         ("count: 2", "count: 0", r"pod.yaml:10: .*exactly.count: expected 1 or more"),
         ("count: 2", "cuont: 2", "cuont"),
-        ("count: 2", "allocationMode: All", "only ExactCount"),
+        ("count: 2", "count: 2, allocationMode: All", "leave out one"),
         ("count: 2", "capacity: {requests: {memory: lots}}", "not a quantity"),
-        ("      requests:", "      constraints: []\n      requests:", "constraints: not known to this node"),
-        (EXACTLY, selecting('device.attributes["d"].n > 1'), "no CEL engine"),
-        (EXACTLY, selecting('device.driver == "a" || device.driver == "b"'), "no CEL engine"),
-        (EXACTLY, selecting('device.driver == "a" && device.driver == "b"'), "no device can match"),
         ("TemplateName: one", "TemplateName: two", r"pod.yaml:14: .*put the ResourceClaimTemplate two in"),
         (", resourceClaimTemplateName: one", "", "give either"),
         ("{name: mine, request", "{name: yours, request", "'yours' is not in spec.resourceClaims, which has mine"),

@@ -35,10 +35,6 @@ def with_request(**fields):
     return read({"requests": requests(1, **fields)})
 
 
-def with_attributes(count):
-    return with_request(selectors=selectors(*(f"device.attributes['a'].b{n} == 1" for n in range(count))))
-
-
 LIMITS = {
     "containers": (1000, lambda n: read(containers=named(n))),
     "initContainers": (1000, lambda n: read(initContainers=[{"name": f"i{number}"} for number in range(n)])),
@@ -51,7 +47,7 @@ LIMITS = {
     "config": (32, lambda n: read({"config": config(n)})),
     "parameters": (10240, lambda n: read({"config": config(parameters={"a": "b" * (n - len('{"a":""}'))})})),
     "expression": (10240, lambda n: with_request(selectors=selectors("device.driver == 'a'".ljust(n)))),
-    "attributes": (32, with_attributes),
+    "constraints": (32, lambda n: read({"constraints": [{"matchAttribute": "a.io/b"}] * n})),
 }
 
 

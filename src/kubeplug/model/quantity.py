@@ -17,13 +17,18 @@ _LARGEST = 2**63 - 1
 @lru_cache(maxsize=1024, typed=True)
 def parse_quantity(quantity: int | str) -> Fraction:
     """Rounds up to a billionth, as the API server does. Raises `ValueError`."""
+    if not 0 <= (value := parse_signed_quantity(quantity)) <= _LARGEST:
+        raise ValueError(f"{quantity!r} is out of range; use a quantity from 0 to below 8Ei")
+    return value
+
+
+def parse_signed_quantity(quantity: int | str) -> Fraction:
+    """Also takes what is negative or huge, as a selector may have it. Raises `ValueError`."""
     if not (match := _QUANTITY.fullmatch(str(quantity))):
         raise ValueError(f"{quantity!r} is not a quantity; write it as in 4, '100m', '10G' or '80Gi'")
     number, exponent, suffix = match.groups()
     value = Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _SUFFIXES[suffix])
-    if not 0 <= value <= _LARGEST:
-        raise ValueError(f"{quantity!r} is out of range; use a quantity from 0 to below 8Ei")
-    return Fraction(math.ceil(value * 10**9), 10**9)
+    return Fraction(math.ceil(abs(value) * 10**9), 10**9 if value > 0 else -(10**9))
 
 
 def format_quantity(value: Fraction, *, binary: bool = False) -> str:

@@ -1,6 +1,6 @@
 """The kubelet's side of the sockets, in a process that needs no cluster and no root."""
 
-from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.node.controlplane.allocation import Constraint, Request, Unschedulable
 from kubeplug.node.node import Node, WaitTimeout
 from kubeplug.node.pods import (
     ClaimUse,
@@ -20,6 +20,7 @@ from kubeplug.node.timeline import Call, Event
 __all__ = [
     "Call",
     "ClaimUse",
+    "Constraint",
     "Container",
     "ContainerSpec",
     "Event",

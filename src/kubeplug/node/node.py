@@ -16,7 +16,7 @@ from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.device_class import DeviceClass
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
-from kubeplug.node.controlplane.allocation import PublishedDevice, Request
+from kubeplug.node.controlplane.allocation import Constraint, PublishedDevice, Request
 from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.controller import ControlPlane, run_control_plane
 from kubeplug.node.controlplane.podobjects import pod_object, with_named_claims
@@ -29,9 +29,9 @@ from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.kubelet import Kubelet, run_kubelet
 from kubeplug.node.layout import Layout
 from kubeplug.node.manifests.claims import declared_selector
-from kubeplug.node.manifests.pod_like import PodLike, checked_requests, pod_spec
+from kubeplug.node.manifests.pod_like import PodLike, checked_claim, pod_spec
 from kubeplug.node.manifests.sections import checked_object_name
-from kubeplug.node.pods import DEFAULT_NAMESPACE, Phase, Pod, PodError, PodSpec, Rejection
+from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, Phase, Pod, PodError, PodSpec, Rejection
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Call, Event, Timeline
@@ -151,11 +151,17 @@ class Node:
         return self._control_plane.scheduler
 
     async def create_claim(
-        self, name: str, *requests: Request, namespace: str = DEFAULT_NAMESPACE, allocate: bool = False
+        self,
+        name: str,
+        *requests: Request,
+        constraints: Sequence[Constraint] = (),
+        namespace: str = DEFAULT_NAMESPACE,
+        allocate: bool = False,
     ) -> Claim:
         """Creates a ResourceClaim. It is allocated with its first pod, or now with `allocate` (or `Unschedulable`)."""
         checked_object_name(name, "the claim")
-        claim = await self._control_plane.create_claim(name, checked_requests(requests or [Request()]), namespace)
+        spec = checked_claim(ClaimSpec(requests or [Request()], constraints=constraints))
+        claim = await self._control_plane.create_claim(name, spec, namespace)
         try:
             if allocate:
                 await self.scheduler.allocate(name, namespace=namespace)

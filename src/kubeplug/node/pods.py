@@ -9,7 +9,8 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.frozen import EMPTY
-from kubeplug.node.controlplane.allocation import Request
+from kubeplug.scheduling.claims import Constraint, Request
+from kubeplug.scheduling.claims import OpaqueConfig as OpaqueConfig
 
 DEFAULT_NAMESPACE = "default"
 UNNAMED = ""
@@ -40,18 +41,12 @@ class Rejection(KubeplugError):
 
 
 @dataclass(frozen=True)
-class OpaqueConfig:
-    driver: str
-    parameters: Mapping[str, Any]
-    requests: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
 class ClaimSpec:
     requests: Sequence[Request]
     classes: Mapping[str, str] = EMPTY
     """By request, a DeviceClass that is known only by its name."""
     config: Sequence[OpaqueConfig] = ()
+    constraints: Sequence[Constraint] = ()
 
 
 @dataclass(frozen=True)

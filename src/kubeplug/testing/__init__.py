@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kubeplug.node import Pod, PodError, Request, Timers, WaitTimeout
+    from kubeplug.node import Constraint, Pod, PodError, Request, Timers, WaitTimeout
     from kubeplug.testing.machine import Machine
     from kubeplug.testing.stub import StubDevice, StubPlugin
     from kubeplug.testing.sync import ServedDriver, SyncNode, SyncStub
 
 __all__ = [
+    "Constraint",
     "Machine",
     "Pod",
     "PodError",

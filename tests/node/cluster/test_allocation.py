@@ -41,7 +41,9 @@ def test_counters_keep_overlapping_devices_apart():
     taken = allocate([Request(device="l")], devices, [])
     with pytest.raises(Unschedulable, match="overlapping"):
         picked(devices, Request(device="full"), taken=taken)
-    assert picked(devices, Request(device="full", admin_access=True), taken=taken) == ["full"]
+    assert picked(devices, Request(device="l", admin_access=True), taken=taken) == ["l"]
+    with pytest.raises(Unschedulable, match="overlapping"):
+        picked(devices, Request(device="full", admin_access=True), taken=taken)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ async def test_a_pod_waits_for_a_device_and_holds_none_meanwhile(rig):
     await rig.stub()
     first = await node.admit(Request())
     claims = [await node.create_claim(name) for name in "xy"]
-    with pytest.raises(PodError, match=r"Unschedulable.*2 in use"):
+    with pytest.raises(PodError, match=r"Unschedulable.*claim y.*1 in use.*beside.*claim x"):
         await node.admit(claims, "both")
     assert sum(bool(claim["status"]) for claim in node.cluster.objects(RESOURCE_CLAIMS)) == 1
     await node.delete(first)

@@ -1,8 +1,8 @@
-"""The DeviceClasses that drivers declare, as far as a scheduler without CEL can use them. No I/O."""
+"""The DeviceClasses that drivers declare, and those of manifests. No I/O."""
 
 from dataclasses import replace
 
-from kubeplug.node.controlplane.allocation import Request, Unschedulable
+from kubeplug.scheduling.claims import Request, Unschedulable
 
 
 class Classes:
@@ -12,9 +12,14 @@ class Classes:
 
     def add(self, name: str, selector: Request | str, extended_resource: str | None) -> None:
         """Text in place of a selector says why the class cannot be used here. Only its claims then fail."""
+        self.remove(name)
         self._selectors[name] = selector
         if extended_resource:
             self.by_extended_resource[extended_resource] = name
+
+    def remove(self, name: str) -> None:
+        self._selectors.pop(name, None)
+        self.by_extended_resource = {key: own for key, own in self.by_extended_resource.items() if own != name}
 
     def selector(self, name: str) -> Request | None:
         if isinstance(found := self._selectors.get(name), str):
@@ -35,5 +40,7 @@ def narrowed(request: Request, name: str, of_class: Request) -> Request:
         driver=request.driver or of_class.driver,
         resource=request.resource or of_class.resource,
         attributes={**request.attributes, **of_class.attributes},
+        class_selectors=tuple(dict.fromkeys((*of_class.class_selectors, *request.class_selectors))),
+        class_config=request.class_config or of_class.class_config,
         class_parameters=of_class.class_parameters if request.class_parameters is None else request.class_parameters,
     )

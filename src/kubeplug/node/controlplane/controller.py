@@ -1,7 +1,7 @@
 """What the scheduler and the claim controller do for the node's pods. It runs on while the kubelet is stopped."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
@@ -32,12 +32,12 @@ class ControlPlane:
         self._freed = Latest(0)
         self._one_pod_at_a_time = asyncio.Lock()
 
-    async def create_claim(
-        self, name: str, requests: Sequence[Request], namespace: str, pod: Object | None = None
-    ) -> Claim:
-        requests = [self._with_class(request, request.device_class) for request in requests]
+    async def create_claim(self, name: str, spec: ClaimSpec, namespace: str, pod: Object | None = None) -> Claim:
+        requests = [self._with_class(each, spec.classes.get(each.name) or each.device_class) for each in spec.requests]
         metadata = generated_claim_metadata(pod, name) if pod else {}
-        claim = await self.scheduler.create_claim(name, requests, namespace=namespace, metadata=metadata)
+        claim = await self.scheduler.create_claim(
+            name, requests, constraints=spec.constraints, config=spec.config, namespace=namespace, metadata=metadata
+        )
         self._own_claims[namespace, name] = False
         self._context.timeline.touch()
         return Claim(namespace=namespace, name=name, uid=claim["metadata"]["uid"])
@@ -114,22 +114,13 @@ class ControlPlane:
 
     async def _reserve(self, pod: PodSpec) -> list[Object]:
         """Reserves all of its claims, or none. Returns their results."""
-        results = []
-        try:
-            for claim in pod.claims:
-                if claim.spec and (pod.namespace, claim.claim_name) not in self._own_claims:
-                    requests = self._requests(claim.spec)
-                    await self.create_claim(claim.claim_name, requests, pod.namespace, self._pod_objects[pod.key])
-                    self._own_claims[pod.namespace, claim.claim_name] = True
-                results += results_of(
-                    await self.scheduler.reserve(claim.claim_name, pod.name, pod.uid, namespace=pod.namespace)
-                )
-        except KubeplugError:
-            with suppress(ApiError):
-                for claim in pod.claims:
-                    await self._unreserve(pod, claim)
-            raise
-        return results
+        for claim in pod.claims:
+            if claim.spec and (pod.namespace, claim.claim_name) not in self._own_claims:
+                await self.create_claim(claim.claim_name, claim.spec, pod.namespace, self._pod_objects[pod.key])
+                self._own_claims[pod.namespace, claim.claim_name] = True
+        names = [claim.claim_name for claim in pod.claims]
+        claims = await self.scheduler.reserve_all(names, pod.name, pod.uid, namespace=pod.namespace)
+        return [result for claim in claims for result in results_of(claim)]
 
     async def _free(self, pod: PodSpec) -> None:
         async with self._one_pod_at_a_time:
@@ -148,21 +139,6 @@ class ControlPlane:
             found = await self._cluster.get(RESOURCE_CLAIMS, claim.claim_name, namespace=pod.namespace)
             if is_reserved_for(found, pod.uid):
                 await self.scheduler.unreserve(claim.claim_name, pod.uid, namespace=pod.namespace)
-
-    def _requests(self, spec: ClaimSpec) -> list[Request]:
-        """The claim's requests, with their classes' selectors and the last configuration for their driver."""
-        slices, requests = self._context.slices, []
-        for request in (self._with_class(each, spec.classes.get(each.name)) for each in spec.requests):
-            drivers = {request.driver, *slices.drivers(request.resource or "")}
-            names = {request.name, request.name.partition("/")[0]}
-            meant = [
-                config.parameters
-                for config in spec.config
-                if (drivers == {None} or config.driver in drivers)
-                and (not config.requests or names & {*config.requests})
-            ]
-            requests.append(replace(request, parameters=meant[-1]) if meant else request)
-        return requests
 
     def _with_class(self, request: Request, name: str | None) -> Request:
         if not name:

@@ -1,32 +1,50 @@
 """Does to claims what the scheduler and the claim controller do, on any API server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from kubeplug.cluster.api import (
+    DEVICE_CLASSES,
+    DEVICE_TAINT_RULES,
     NODES,
     RESOURCE_CLAIMS,
     RESOURCE_SLICES,
+    ApiError,
     Cluster,
     Conflict,
+    Forbidden,
     NotFound,
+    NotServed,
     Object,
     slices_of,
 )
 from kubeplug.model.dra_names import device_class_name
-from kubeplug.node.controlplane.allocation import PublishedDevice, Request, Unschedulable, allocate, published_devices
+from kubeplug.scheduling.allocator import allocate_claims_in_turns
+from kubeplug.scheduling.claims import (
+    Constraint,
+    DeviceClaim,
+    OpaqueConfig,
+    Request,
+    Unschedulable,
+    applies,
+    stored_claim,
+)
+from kubeplug.scheduling.devices import PublishedDevice, published_devices, unusable_pools
+from kubeplug.scheduling.taints import with_rules, written_out
 
 _MOST_CONSUMERS = 256
 
 
 class Scheduler:
-    """Serves one node. Selectors stay in this object, so it allocates only the claims that it created."""
+    """Serves one node. It remembers the claims that it created, since their classes need not be on the server."""
 
     def __init__(self, cluster: Cluster, node: str) -> None:
         self.cluster = cluster
         self.node = node
-        self._requests: dict[str, Sequence[Request]] = {}
+        self._created: dict[str, DeviceClaim] = {}
         self._one_at_a_time = asyncio.Lock()
 
     async def register_node(self, kubelet_version: str = "v1.36.0") -> Object:
@@ -40,67 +58,104 @@ class Scheduler:
         return published_devices((await self.cluster.list(RESOURCE_SLICES, fields=slices_of(self.node))).items)
 
     async def create_claim(
-        self, name: str, requests: Sequence[Request], *, namespace: str = "default", metadata: Object | None = None
+        self,
+        name: str,
+        requests: Sequence[Request],
+        *,
+        constraints: Sequence[Constraint] = (),
+        config: Sequence[OpaqueConfig] = (),
+        namespace: str = "default",
+        metadata: Object | None = None,
     ) -> Object:
+        wanted = DeviceClaim(tuple(requests), tuple(constraints), tuple(config), name)
         metadata = {"name": name, "namespace": namespace} | (metadata or {})
-        body = {"metadata": metadata, "spec": {"devices": {"requests": _spec(requests)}}}
-        claim = await self.cluster.create(RESOURCE_CLAIMS, body)
-        self._requests[claim["metadata"]["uid"]] = tuple(requests)
+        claim = await self.cluster.create(RESOURCE_CLAIMS, {"metadata": metadata, "spec": {"devices": _spec(wanted)}})
+        self._created[claim["metadata"]["uid"]] = wanted
         return claim
 
     async def allocate(self, name: str, *, namespace: str = "default") -> Object:
         """Gives the claim devices unless it has some, and returns it. Raises `Unschedulable`."""
-        return await self._change(name, namespace, self._allocate)
+        return (await self._schedule([name], namespace, lambda _: None))[0]
 
     async def reserve(self, name: str, pod: str, pod_uid: str, *, namespace: str = "default") -> Object:
-        """Allocates the claim if need be, and adds the pod to `reservedFor`."""
+        return (await self.reserve_all([name], pod, pod_uid, namespace=namespace))[0]
 
-        async def add(claim: Object) -> None:
-            await self._allocate(claim)
+    async def reserve_all(
+        self, names: Sequence[str], pod: str, pod_uid: str, *, namespace: str = "default"
+    ) -> list[Object]:
+        """Allocates together those of a pod's claims that need it, and adds the pod to `reservedFor` of all or none."""
+
+        def add(claim: Object) -> None:
             consumers = claim["status"].setdefault("reservedFor", [])
             if not is_reserved_for(claim, pod_uid):
                 if len(consumers) >= _MOST_CONSUMERS:
-                    raise Unschedulable(f"the claim {name!r} already has {_MOST_CONSUMERS} pods")
+                    raise Unschedulable(f"the claim {claim['metadata']['name']!r} already has {_MOST_CONSUMERS} pods")
                 consumers.append({"resource": "pods", "name": pod, "uid": pod_uid})
 
-        return await self._change(name, namespace, add)
+        try:
+            return await self._schedule(list(dict.fromkeys(names)), namespace, add)
+        except (ApiError, Unschedulable):
+            for name in names:
+                with suppress(ApiError):
+                    if is_reserved_for(await self._get(name, namespace), pod_uid):
+                        await self.unreserve(name, pod_uid, namespace=namespace)
+            raise
 
     async def unreserve(self, name: str, pod_uid: str, *, namespace: str = "default") -> Object:
         """Takes the pod off `reservedFor`. The last pod to leave frees the devices."""
-
-        async def remove(claim: Object) -> None:
-            others = [pod for pod in claim["status"].get("reservedFor", ()) if pod["uid"] != pod_uid]
-            claim["status"] = claim["status"] | {"reservedFor": others} if others else {}
-
-        return await self._change(name, namespace, remove)
+        async with self._one_at_a_time:
+            while True:
+                claim = await self._get(name, namespace)
+                others = [pod for pod in claim["status"].get("reservedFor", ()) if pod["uid"] != pod_uid]
+                claim["status"] = claim["status"] | {"reservedFor": others} if others else {}
+                with suppress(Conflict):
+                    return await self.cluster.update_status(RESOURCE_CLAIMS, claim)
 
     async def delete_claim(self, name: str, *, namespace: str = "default") -> None:
         with suppress(NotFound):
             claim = await self.cluster.get(RESOURCE_CLAIMS, name, namespace=namespace)
-            self._requests.pop(claim["metadata"]["uid"], None)
+            self._created.pop(claim["metadata"]["uid"], None)
             await self.cluster.delete(RESOURCE_CLAIMS, name, namespace=namespace)
 
-    async def _change(self, name: str, namespace: str, edit: Callable[[Object], Awaitable[None]]) -> Object:
+    async def _get(self, name: str, namespace: str) -> Object:
+        claim = await self.cluster.get(RESOURCE_CLAIMS, name, namespace=namespace)
+        claim.setdefault("status", {})
+        return claim
+
+    async def _schedule(self, names: Sequence[str], namespace: str, edit: Callable[[Object], None]) -> list[Object]:
         async with self._one_at_a_time:
             while True:
-                claim = await self.cluster.get(RESOURCE_CLAIMS, name, namespace=namespace)
-                claim.setdefault("status", {})
-                await edit(claim)
+                claims = [await self._get(name, namespace) for name in names]
+                if waiting := [claim for claim in claims if not claim["status"].get("allocation")]:
+                    await self._allocate(waiting)
+                for claim in claims:
+                    edit(claim)
                 with suppress(Conflict):
-                    return await self.cluster.update_status(RESOURCE_CLAIMS, claim)
+                    return [await self.cluster.update_status(RESOURCE_CLAIMS, claim) for claim in claims]
 
-    async def _allocate(self, claim: Object) -> None:
-        if claim["status"].get("allocation"):
-            return
-        if (requests := self._requests.get(claim["metadata"]["uid"])) is None:
-            raise Unschedulable(f"the claim {claim['metadata']['name']!r} was made elsewhere, so it needs CEL")
-        others = (await self.cluster.list(RESOURCE_CLAIMS)).items
-        results = allocate(requests, await self.devices(), [result for other in others for result in results_of(other)])
+    async def _allocate(self, claims: Sequence[Object]) -> None:
+        wanted = [self._created.get(claim["metadata"]["uid"]) or await self._made_elsewhere(claim) for claim in claims]
+        taken = [result for other in (await self.cluster.list(RESOURCE_CLAIMS)).items for result in results_of(other)]
+        rules = await self._taint_rules()
+        slices = (await self.cluster.list(RESOURCE_SLICES, fields=slices_of(self.node))).items
+        devices = [with_rules(device, rules) for device in published_devices(slices)]
+        allocated = await allocate_claims_in_turns(wanted, devices, taken, unusable_pools(slices))
         here = {"key": "metadata.name", "operator": "In", "values": [self.node]}
-        claim["status"]["allocation"] = {
-            "devices": {"results": results, "config": _config(requests, results)},
-            "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [here]}]},
-        }
+        for claim, asked, results in zip(claims, wanted, allocated, strict=True):
+            claim["status"]["allocation"] = {
+                "devices": {"results": results, "config": _config(asked, results)},
+                "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [here]}]},
+            }
+
+    async def _made_elsewhere(self, claim: Object) -> DeviceClaim:
+        classes = {each["metadata"]["name"]: each["spec"] for each in (await self.cluster.list(DEVICE_CLASSES)).items}
+        return stored_claim(claim["metadata"]["name"], claim["spec"], classes)
+
+    async def _taint_rules(self) -> Sequence[Object]:
+        try:
+            return (await self.cluster.list(DEVICE_TAINT_RULES)).items
+        except (NotServed, Forbidden):
+            return []
 
 
 def results_of(claim: Object) -> list[Object]:
@@ -112,17 +167,19 @@ def is_reserved_for(claim: Object, pod_uid: str) -> bool:
     return any(consumer["uid"] == pod_uid for consumer in claim.get("status", {}).get("reservedFor", ()))
 
 
-def _spec(requests: Sequence[Request]) -> list[Object]:
+def _spec(claim: DeviceClaim) -> Object:
     entries: dict[str, Object] = {}
-    for request in requests:
+    for request in claim.requests:
         main, _, sub = request.name.partition("/")
         derived = device_class_name(request.resource) if request.resource else request.driver or "any"
         class_name = request.device_class or derived
-        body: Object = {
-            "deviceClassName": class_name,
-            "allocationMode": "ExactCount",
-            "count": request.count,
-        }
+        body: Object = {"deviceClassName": class_name, "allocationMode": request.allocation_mode}
+        if request.allocation_mode == "ExactCount":
+            body["count"] = request.count
+        if request.selectors:
+            body["selectors"] = [{"cel": {"expression": each}} for each in request.selectors]
+        if request.tolerations:
+            body["tolerations"] = written_out(request.tolerations)
         if request.capacity:
             body["capacity"] = {"requests": {name: str(amount) for name, amount in request.capacity.items()}}
         if request.admin_access:
@@ -132,15 +189,40 @@ def _spec(requests: Sequence[Request]) -> list[Object]:
             entry.setdefault("firstAvailable", []).append({"name": sub} | body)
         else:
             entry["exactly"] = body
-    return list(entries.values())
-
-
-def _config(requests: Sequence[Request], results: Sequence[Object]) -> list[Object]:
-    drivers = dict.fromkeys((result["request"], result["driver"]) for result in results)
-    return [
-        {"source": source, "requests": [name], "opaque": {"driver": driver, "parameters": dict(parameters)}}
-        for request in requests
-        for source, parameters in (("FromClass", request.class_parameters), ("FromClaim", request.parameters))
-        for name, driver in drivers
-        if name == request.name and parameters is not None
+    constraints = [
+        {"matchAttribute" if each.match_attribute else "distinctAttribute": each.attribute} | _about(each.requests)
+        for each in claim.constraints
     ]
+    lists = {"requests": list(entries.values()), "constraints": constraints, "config": list(map(_entry, claim.config))}
+    return {key: items for key, items in lists.items() if items}
+
+
+def _config(claim: DeviceClaim, results: Sequence[Object]) -> list[Object]:
+    """What the classes and the claim configure for the requests that were granted, from the weakest on."""
+    drivers = dict.fromkeys((result["request"], result["driver"]) for result in results)
+    granted = [request for request in claim.requests if any(name == request.name for name, _ in drivers)]
+
+    def given(request: Request, parameters: Mapping[str, Any] | None) -> list[OpaqueConfig]:
+        own = [driver for name, driver in drivers if name == request.name]
+        return [] if parameters is None else [OpaqueConfig(driver, parameters, [request.name]) for driver in own]
+
+    of_classes = [
+        replace(config, requests=[request.name])
+        for request in granted
+        for config in (*request.class_config, *given(request, request.class_parameters))
+    ]
+    of_claim = [config for request in granted for config in given(request, request.parameters)]
+    of_claim += [config for config in claim.config if any(applies(config.requests, each) for each in granted)]
+    return [
+        {"source": source} | _entry(config)
+        for source, configs in (("FromClass", of_classes), ("FromClaim", of_claim))
+        for config in configs
+    ]
+
+
+def _entry(config: OpaqueConfig) -> Object:
+    return _about(config.requests) | {"opaque": {"driver": config.driver, "parameters": dict(config.parameters)}}
+
+
+def _about(requests: Sequence[str]) -> Object:
+    return {"requests": list(requests)} if requests else {}

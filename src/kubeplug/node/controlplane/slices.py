@@ -8,9 +8,11 @@ from typing import NoReturn
 
 from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster, Expired, Object, slices_of
 from kubeplug.model.dra_names import RESOURCE_ATTRIBUTE, device_class_name, resource_attribute
-from kubeplug.node.controlplane.allocation import PublishedDevice, Request, published_devices
 from kubeplug.node.controlplane.classes import Classes
 from kubeplug.node.timeline import Timeline
+from kubeplug.scheduling.claims import Request
+from kubeplug.scheduling.devices import PublishedDevice, published_devices
+from kubeplug.scheduling.taints import untolerated
 from kubeplug.system.ratelimit import Backoff
 
 
@@ -104,4 +106,4 @@ def resource_of(device: PublishedDevice) -> str:
 
 
 def is_tainted(device: PublishedDevice) -> bool:
-    return any(taint["effect"] != "None" for taint in device.body.get("taints", ()))
+    return bool(untolerated(device.body.get("taints", ()), ()))

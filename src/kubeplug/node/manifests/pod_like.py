@@ -11,15 +11,24 @@ from kubeplug.errors import ConfigError
 from kubeplug.model.grant import Claim
 from kubeplug.model.names import DNS_LABEL
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.node.controlplane.allocation import Request
+from kubeplug.node.manifests.claims import check_constraint, check_request
 from kubeplug.node.manifests.pod import read_manifest, read_manifests
 from kubeplug.node.manifests.sections import Section, checked_name, checked_object_name
 from kubeplug.node.pods import DEFAULT_NAMESPACE, UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
+from kubeplug.scheduling.claims import Constraint, Request
 
-PodLike = PodSpec | Mapping[str, Any] | str | Request | Claim | Sequence[Request | Claim] | Sequence[Mapping[str, Any]]
+PodLike = (
+    PodSpec
+    | Mapping[str, Any]
+    | str
+    | Request
+    | Claim
+    | Sequence[Request | Constraint | Claim]
+    | Sequence[Mapping[str, Any]]
+)
 """A spec, a manifest, counts by resource, or the name of a resource of which one is wanted.
 
-For DRA also requests, which make a new claim; existing claims; or the manifests of a Pod and its claims.
+For DRA also requests and constraints, which make a new claim; existing claims; or a Pod's and its claims' manifests.
 """
 
 
@@ -30,7 +39,7 @@ def pod_spec(pod: PodLike, name: str | None = None) -> PodSpec:
         pod = [pod]
     if isinstance(pod, PodSpec):
         pod = _checked_spec(pod)
-    elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Request | Claim) for item in pod):
+    elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Request | Constraint | Claim) for item in pod):
         pod = _claiming_pod(pod)
     elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Mapping) for item in pod):
         pod = _checked_spec(read_manifests([document_from_data(item, "pod") for item in pod]))
@@ -47,6 +56,11 @@ def _counts(limits: object, path: str = "") -> dict[str, int]:
     return Section(document_from_data(limits, "pod"), path).counts()
 
 
+def checked_claim(spec: ClaimSpec) -> ClaimSpec:
+    requests = checked_requests(spec.requests)
+    return replace(spec, requests=requests, constraints=tuple(check_constraint(c, requests) for c in spec.constraints))
+
+
 def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
     requests = tuple(map(_well_typed, requests))
     names = [request.name for request in requests]
@@ -57,6 +71,7 @@ def checked_requests(requests: Sequence[Request]) -> Sequence[Request]:
             raise ConfigError(f"two requests are named {request.name!r}; give each its own name")
         if request.count < 1:
             raise ConfigError(f"the request {request.name!r} has the count {request.count!r}; use 1 or more")
+        check_request(request)
         for name, amount in request.capacity.items():
             try:
                 parse_quantity(amount)
@@ -92,8 +107,11 @@ def _claiming_pod(items: Sequence[object]) -> PodSpec:
     if len(namespaces := {claim.namespace for claim in existing}) > 1:
         raise ConfigError("a pod's claims must be in one namespace")
     claims = [PodClaim(name, name) for name in dict.fromkeys(claim.name for claim in existing)]
+    constraints = [item for item in items if isinstance(item, Constraint)]
     if requests := [item for item in items if isinstance(item, Request)]:
-        claims.append(PodClaim(UNNAMED, spec=ClaimSpec(checked_requests(requests))))
+        claims.append(PodClaim(UNNAMED, spec=checked_claim(ClaimSpec(requests, constraints=constraints))))
+    elif constraints:
+        raise ConfigError("a Constraint is about the requests beside it; add a Request")
     app = ContainerSpec("app", claims=tuple(ClaimUse(claim.name) for claim in claims))
     return PodSpec([app], claims=tuple(claims), namespace=next(iter(namespaces), DEFAULT_NAMESPACE))
 
@@ -105,10 +123,7 @@ def _checked_spec(spec: PodSpec) -> PodSpec:
     used = {use.name for container in spec.containers for use in container.claims}
     if unknown := used - {claim.name for claim in spec.claims}:
         raise ConfigError(f"pod: a container uses the claim {min(unknown)!r}; add it to the pod's claims")
-    claims = [
-        replace(claim, spec=claim.spec and replace(claim.spec, requests=checked_requests(claim.spec.requests)))
-        for claim in spec.claims
-    ]
+    claims = [replace(claim, spec=claim.spec and checked_claim(claim.spec)) for claim in spec.claims]
     containers = [
         replace(container, limits=_counts(container.limits, f"containers[{index}].limits"))
         for index, container in enumerate(spec.containers)
