@@ -66,10 +66,11 @@ def _members(name, cls):
 
 def _python():
     for module in map(importlib.import_module, MODULES):
+        homes = ("kubeplug.node", "kubeplug.scheduling") if module.__name__ == "kubeplug.node" else module.__name__
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             yield name
-            if inspect.isclass(value) and value.__module__.startswith(module.__name__):
+            if inspect.isclass(value) and value.__module__.startswith(homes):
                 yield from _members(name, value)
             elif inspect.isfunction(value):
                 yield from _parameters(name, value)

@@ -117,7 +117,7 @@ def test_the_fixture_knows_a_class_by_name_and_by_its_extended_resource(node):
     node.serve(Classy, api="dra")
     assert node.admit(Request(device_class="slice.classy.test")).edits.env == {"IDS": "part", "MODE": "class-fast"}
     assert node.admit({"classy.test/whole": 2}).edits.env == {"IDS": "shared,whole", "MODE": "fast"}
-    assert node.admit(Request(device_class="unlike.classy.test", admin_access=True)).device_ids == ["part"]
+    assert node.admit(Request(device_class="unlike.classy.test")).device_ids == ["bare"]
     with pytest.raises(PodError, match=r"asks for 'other', and its class"):
         node.admit(Request(device_class=NAME, attributes={f"{NAME}/type": "other"}))
 
