@@ -64,6 +64,11 @@ def test_a_session_with_a_plugin_in_another_process(root, monkeypatch):
         greedy = command("admit", f"{GPU}=6", "--name", "greedy")
         assert (greedy.exit_code, "6 needed, 5 free" in greedy.stderr) == (1, True)
         assert command("delete", "greedy", "team/train").exit_code == 0
+        two = POD + "---" + POD.replace("train", "greedy").replace("gpu: 2", "gpu: 6")
+        both = command("admit", "-", stdin=two)
+        assert (both.exit_code, "team/train" in both.stdout) == (1, True)
+        assert "the pod team/greedy is Failed" in both.stderr
+        assert command("delete", "-f", "-", stdin=two).exit_code == 0
 
         assert answer("restart")["pods"][0]["containers"][0]["restarts"] == 0
         until(lambda: answer("status")["allocatable"] == {GPU: 8})
@@ -124,6 +129,7 @@ def test_a_reader_who_stalls_does_not_stop_the_node_and_one_who_leaves_ends_it_q
         (["admit", f"{GPU}=1", "--name", "Big"], "not a valid name"),
         (["admit", f"{GPU}=1", "--timeout", "nan"], "above 0"),
         (["admit", "missing.yaml"], "cannot read the file"),
+        (["delete"], "either the pods' names or --filename"),
         (["admit", "-"], "spec.containers: missing"),
     ],
 )

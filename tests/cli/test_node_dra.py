@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
+import yaml
 from rich.console import Console
 
 from kubeplug.cli.node.startup import running_node
@@ -15,11 +17,13 @@ from kubeplug.cli.node.view import _screen
 from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Node
 from tests.cli.test_node import GPU, answer, command
+from tests.node.dra import manifests
 from tests.node.dra.stub import DraStub
 from tests.support.processes import KUBEPLUG, Process, thread_files
 from tests.support.waiting import until
 
 LAB = {"KUBEBUILDER_ASSETS": str(Path.home() / ".cache/k8s-lab/1.34.3/bin")}
+ADMIN = {"resource.kubernetes.io/admin-access": "true"}
 EXAMPLE = Path(__file__).parents[2] / "examples/simulated-gpus/pod.yaml"
 
 
@@ -128,6 +132,15 @@ def test_a_session_with_a_dra_driver_in_another_process(root, tmp_path, monkeypa
             until(lambda: answer("status")["free"] == {GPU: 5})
             assert command("delete", "gpu-user", "pod-1").exit_code == 0
             assert list((root / "cdi").iterdir()) == []
+
+            watcher = manifests.claim("all", "gpu.example.com", adminAccess=True), manifests.pod("w", claim="all")
+            pods = [manifests.pod(name, limits={GPU: 1}) for name in "ab"]
+            text = yaml.safe_dump_all(manifests.in_namespace("ops", *pods, *watcher, labels=ADMIN))
+            assert [pod["phase"] for pod in answer("admit", "-", stdin=text)["pods"]] == ["Running"] * 3
+            assert answer("admit", "-", stdin=json.dumps(manifests.rule("one", device="gpu-1"))) == {"pods": []}
+            until(lambda: [pod["name"] for pod in answer("status")["pods"]] == ["a", "w"])
+            assert command("delete", "-f", "-", stdin=text).exit_code == 0
+            assert answer("status")["pods"] == []
 
             second = "--root", root / "second", "--kubeconfig", root / "kubeconfig", "--node-name", "second"
             with Process(*KUBEPLUG, "node", *second) as other:

@@ -1,5 +1,6 @@
 """DRA on clusters of their own: other feature gates, an older release, and an API server that goes away."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from tests.cluster import claims
 from tests.cluster.harness import Cluster
 from tests.cluster.test_dra import CARD, GPU, cards, has_card, simulated, trace
+from tests.node.dra.parity import EXPECTED_WITH_LIMITS, play_with_limits
+from tests.support.sides import Real
 
 DEFAULT_GATES = "DynamicResourceAllocation=true"  # The default from 1.34, and all that 1.32 needs.
 
@@ -46,12 +49,19 @@ def test_with_no_optional_gates(release, version, tmp_path):
             assert "turn on the feature gate DRAPartitionableDevices" in plugin.log
 
 
-def test_an_unchanged_pod_spec_works_and_outlasts_the_api_server(tmp_path):
-    overrides = tmp_path / "overrides"
-    with (
-        Cluster.started(gates="DRAExtendedResource=true,DRADeviceTaints=true") as cluster,
-        claims.serving(cluster, *simulated(count=2, overrides=overrides)) as plugin,
-    ):
+@pytest.fixture(scope="module")
+def with_limits():
+    with Cluster.started(gates="DRAExtendedResource=true,DRADeviceTaints=true") as cluster:
+        yield cluster
+
+
+def test_limits_reach_dra_as_on_the_embedded_node(with_limits):
+    assert asyncio.run(play_with_limits(Real(with_limits))) == EXPECTED_WITH_LIMITS
+
+
+def test_an_unchanged_pod_spec_works_and_outlasts_the_api_server(with_limits, tmp_path):
+    cluster, overrides = with_limits, tmp_path / "overrides"
+    with claims.serving(cluster, *simulated(count=2, overrides=overrides)) as plugin:
         container = cluster.run_pod("old-style", {GPU: 1})["containerID"]
         assert claims.environment(cluster, "old-style")["GPU_DEVICE_0"] == "gpu-0"
 

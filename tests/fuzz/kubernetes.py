@@ -12,8 +12,9 @@ from kubeplug.fleet.objects import Device
 from kubeplug.fleet.selectors import attributes_named, drivers_named, selects
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
 from kubeplug.node.controlplane.allocation import Unschedulable, allocate, published_devices
-from kubeplug.node.manifests.pod import parse_pod
-from kubeplug.node.manifests.pod_like import pod_spec
+from kubeplug.node.controlplane.library import Library
+from kubeplug.node.manifests.files import parse_manifests
+from kubeplug.node.manifests.pod_like import pod_manifests
 from kubeplug.node.runtime.cdi import resolve_cdi
 from tests.cluster_api.contract import DRIVER, a_slice
 from tests.fuzz.parser import files, parser, written
@@ -71,7 +72,7 @@ _EDITS = {
 }
 _SPEC = {
     "cdiVersion": "0.7.0",
-    "kind": "example.com/a",
+    "kind": "example.com/ab",
     "devices": [{"name": "a", "containerEdits": _EDITS}, {"name": "0", "containerEdits": {"env": ["B=c"]}}],
     "containerEdits": {"env": ["C=d"], "intelRdt": {"closID": "a"}},
 }
@@ -97,26 +98,37 @@ def quantity(content, _):
 @parser(
     "manifests.pod",
     [*_PODS, *files("examples/simulated-gpus/pod.yaml")],
-    words=["adminAccess", "allocationMode", "All", "constraints", "Namespace", "restartPolicyRules"],
+    words=[
+        "adminAccess",
+        "allocationMode",
+        "All",
+        "constraints",
+        "Namespace",
+        "Deployment",
+        "PodGroup",
+        "DeviceTaintRule",
+        "restartPolicyRules",
+    ],
 )
 def manifest(content, _):
     """Follows `kubeplug node admit`: to the node's socket, and on to its scheduler."""
-    sent = msgspec.json.encode(Admit(pod=pod_spec(parse_pod(content, "input"))))
-    pod = pod_spec(msgspec.json.decode(sent, type=Admit).pod)
-    for claim in pod.claims:
+    sent = msgspec.json.encode(Admit(manifests=pod_manifests(parse_manifests(content, "input"))))
+    manifests = pod_manifests(msgspec.json.decode(sent, type=Admit).manifests)
+    pods = list(map(Library().plus(manifests).resolve, manifests.pods))
+    for claim in (claim for pod in pods[:1] for claim in pod.claims):
         with suppress(Unschedulable):
             allocate(claim.spec.requests if claim.spec else (), published_devices([a_slice("n", _DEVICE)]), ())
-    return pod
+    return manifests
 
 
 @parser("cdi.json", [json.dumps(_SPEC)], words=_CDI_WORDS)
 def cdi_json(content, directory):
-    return resolve_cdi(["example.com/a=a", "example.com/a=0"], written(directory / "a.json", content).parent)
+    return resolve_cdi(["example.com/ab=a", "example.com/ab=0"], written(directory / "a.json", content).parent)
 
 
 @parser("cdi.yaml", [yaml.safe_dump(_SPEC)], words=_CDI_WORDS)
 def cdi_yaml(content, directory):
-    return resolve_cdi(["example.com/a=a", "example.com/a=0"], written(directory / "a.yaml", content).parent)
+    return resolve_cdi(["example.com/ab=a", "example.com/ab=0"], written(directory / "a.yaml", content).parent)
 
 
 @parser("selectors.cel", _SELECTORS, refusal=())

@@ -48,6 +48,7 @@ def test_a_later_directory_wins_and_two_files_in_one_conflict(tmp_path):
         ("{", "truncated"),
         (spec(cdiVersion="2.0.0"), "'2.0.0' is unknown"),
         (spec(extra=1), "unknown field `extra`"),
+        (spec(kind="vendor.com/c"), "a part of one letter"),
         (spec(kind="1vendor.com/card"), "starting with a letter"),
         (spec(devices=[]), "no devices"),
         (spec(devices=spec()["devices"] * 2), "there twice"),

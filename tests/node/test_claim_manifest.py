@@ -5,8 +5,9 @@ import yaml
 
 from kubeplug.errors import ConfigError
 from kubeplug.node import Request
-from kubeplug.node.manifests.pod import parse_pod
-from kubeplug.node.manifests.pod_like import pod_spec
+from kubeplug.node.manifests.files import parse_manifests
+from kubeplug.node.manifests.pod_like import pod_manifests
+from tests.support.manifests import parse_pod
 
 MANIFEST = """\
 # A comment, then a separator.
@@ -49,7 +50,7 @@ def test_a_file_in_utf_16_is_split_into_its_documents():
 def test_a_switch_in_a_manifest_from_python_stays_a_switch():
     template, pod = filter(None, yaml.safe_load_all(MANIFEST))
     template["spec"]["spec"]["devices"]["config"] = [{"opaque": {"driver": "a.b", "parameters": {"fast": True}}}]
-    assert pod_spec([template, pod]).claims[0].spec.config[0].parameters == {"fast": True}
+    assert pod_manifests([template, pod]).pods[0].claims[0].spec.config[0].parameters == {"fast": True}
 
 
 def test_the_example_has_its_selector_and_its_parameters():
@@ -66,9 +67,8 @@ spec:
   selectors: [{cel: {expression: "device.driver == 'd.io' && device.attributes['d.io']['big'] == true"}}]
   config: [{opaque: {driver: d.io, parameters: {n: 1, s: "1"}}}]
 """
-    spec = read(MANIFEST + device_class).claims[0].spec
-    (request,) = spec.requests
-    assert (len(request.class_selectors), request.selectors, spec.classes) == (1, (), {})
+    (found,) = parse_manifests((MANIFEST + device_class).encode(), "pod.yaml").classes
+    assert (found.name, len((request := found.selector).class_selectors)) == ("gpu.example.com", 1)
     assert request.class_config[0].parameters == {"n": 1, "s": "1"}
 
 
@@ -84,14 +84,13 @@ spec:
         ("{name: mine, request", "{name: yours, request", "'yours' is not in spec.resourceClaims, which has mine"),
         ("request: gpu", "request: tpu", "no request 'tpu'; it has gpu"),
         ("kind: ResourceClaimTemplate", "apiVersion: resource.k8s.io/v1", "pod.yaml:3: kind: missing"),
-        ("kind: Pod", "kind: Deployment", "expected Pod"),
-        ("kind: Pod", "kind: Namespace\nmetadata: {name: n}", "0 Pods"),
+        ("kind: Pod", "kind: Service", "expected Pod"),
         ("# A comment", "---\n" * 100, "limit of 64 documents"),
     ],
 )
 def test_a_mistake_or_what_the_node_cannot_do_is_named(old, new, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        pod_spec(read(MANIFEST.replace(old, new)))
+        pod_manifests(read(MANIFEST.replace(old, new)))
 
 
 @pytest.mark.parametrize(
@@ -100,4 +99,4 @@ def test_a_mistake_or_what_the_node_cannot_do_is_named(old, new, complaint):
 )
 def test_bad_requests_are_named(requests, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        pod_spec(requests)
+        pod_manifests(requests)

@@ -4,7 +4,7 @@ from kubeplug import ConfigError
 from kubeplug.config.document import parse_document
 from kubeplug.node import ContainerSpec, PodSpec, Role
 from kubeplug.node.manifests.pod import read_manifest
-from kubeplug.node.manifests.pod_like import pod_spec
+from kubeplug.node.manifests.pod_like import pod_manifests
 
 MANIFEST = """\
 apiVersion: v1
@@ -61,7 +61,7 @@ def test_an_ordinary_manifest(text):
         ("gpu: 2}", "gpu: 3}", "resources.requests.example.com/gpu: a device's request must equal its limit"),
         ("example.com/gpu: 2}", "gpu: 2}", "limits.gpu: 'gpu' is not a valid resource name: it has no domain"),
         ("- name: app\n", "  name: app\n", "spec.containers: expected a list; start each item with '-'"),
-        ("example.com/gpu: 1k", "deviceclass.resource.kubernetes.io/gpu: 1", "cannot take a class as a limit"),
+        ("example.com/gpu: 1k", "deviceclass.resource.kubernetes.io/GPU: 1", "expected a DeviceClass's name"),
         ("Always", "always", "spec.initContainers[1].restartPolicy: expected Always"),
         ("  restartPolicy: Never", "  resources: {limits: {example.com/gpu: 1}}", "spec.resources: devices belong"),
     ],
@@ -74,10 +74,10 @@ def test_a_bad_manifest_names_its_field(old, new, message):
 
 def test_the_shorthands_agree():
     manifest = {"spec": {"containers": [{"name": "app", "resources": {"limits": {"a.b/c": 1}}}]}}
-    assert len({repr(list(pod_spec(pod).containers)) for pod in ("a.b/c", {"a.b/c": "1"}, manifest)}) == 1
+    assert len({repr(list(pod_manifests(pod).pods[0].containers)) for pod in ("a.b/c", {"a.b/c": "1"}, manifest)}) == 1
 
 
 @pytest.mark.parametrize("pod", [{"a.b/c": True}, 7, PodSpec([]), PodSpec([ContainerSpec("app", {"a.b/c": -1})])])
 def test_bad_pods_from_python_are_refused(pod):
     with pytest.raises(ConfigError):
-        pod_spec(pod)
+        pod_manifests(pod)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kubeplug.errors import ConfigError
-from kubeplug.node.manifests.pod import parse_pod
+from tests.support.manifests import parse_pod
 
 
 def named(count, **fields):

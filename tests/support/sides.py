@@ -1,12 +1,14 @@
 """The embedded node and the real kubelet behind one interface, for the parity tables and the soak."""
 
 import asyncio
+import json
 import os
 import time
 from collections import defaultdict
 from functools import partial
 
-from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
+from kubeplug.cluster.api import PODS, RESOURCE_CLAIMS, RESOURCE_SLICES, slices_of
+from kubeplug.errors import ConfigError
 from kubeplug.node import Role
 from kubeplug.node.layout import Layout
 from kubeplug.wire import methods
@@ -142,6 +144,32 @@ class Embedded(Side):
     async def submit_with(self, pod, claim):
         self.node.submit([claim, pod])
 
+    async def republish(self, stub):
+        await self.node.cluster.patch(RESOURCE_SLICES, stub.name, {"spec": {"devices": stub.published}})
+
+    async def apply(self, *documents):
+        """False if one is refused."""
+        try:
+            await self.node.apply(documents)
+        except ConfigError:
+            return False
+        return True
+
+    async def remove(self, *documents):
+        await self.node.remove(documents)
+
+    async def pass_on_tolerations(self, claim, device):
+        """Our scheduler does so itself."""
+
+    async def pod_objects(self):
+        return self.node.cluster.objects(PODS)
+
+    async def claims(self):
+        return self.node.cluster.objects(RESOURCE_CLAIMS)
+
+    async def is_unschedulable(self, name):
+        return self.node.pod(name).reason == "Unschedulable"
+
     async def end(self, name):
         if any(pod.key == name for pod in self.node.pods):
             await self.node.delete(name)
@@ -260,6 +288,41 @@ class Real(Side):
         if not await self.dra_api("GET", f"namespaces/default/resourceclaims/{name}"):
             await self.dra_api("POST", "namespaces/default/resourceclaims", claim)
         await self.submit(pod)
+
+    async def republish(self, stub):
+        await self.dra_api("PATCH", f"resourceslices/{stub.name}", {"spec": {"devices": stub.published}})
+
+    async def _kubectl(self, *words, documents):
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": documents})
+        command = "exec", "kubectl", *words, "--filename", "-"
+        return await asyncio.to_thread(self.cluster.lab, *command, stdin=text, check=False)
+
+    async def apply(self, *documents):
+        result = await self._kubectl("apply", "--validate=false", documents=documents)
+        assert not result.returncode or "is invalid" in result.stderr, result.stderr
+        return not result.returncode
+
+    async def remove(self, *documents):
+        result = await self._kubectl("delete", "--ignore-not-found", documents=documents)
+        assert not result.returncode, result.stderr
+
+    async def pass_on_tolerations(self, claim, device):
+        """Allocates the claim, since before 1.35 the scheduler leaves its tolerations out (kubernetes#134479)."""
+        path = f"namespaces/default/resourceclaims/{claim['metadata']['name']}"
+        (request,) = (await self.dra_api("GET", path))["spec"]["devices"]["requests"]
+        result = device | {"request": request["name"], "tolerations": request["exactly"].get("tolerations", [])}
+        await self.dra_api("PATCH", f"{path}/status", {"status": {"allocation": {"devices": {"results": [result]}}}})
+
+    async def pod_objects(self):
+        return (await self.api("GET", "/api/v1/namespaces/default/pods"))["items"]
+
+    async def claims(self):
+        return (await self.dra_api("GET", "namespaces/default/resourceclaims"))["items"]
+
+    async def is_unschedulable(self, name):
+        return any(
+            each.get("reason") == "Unschedulable" for each in (await self._status(name))[0].get("conditions", ())
+        )
 
     async def end(self, name):
         await self.delete(name)

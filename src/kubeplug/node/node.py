@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -15,6 +15,7 @@ from kubeplug.cluster.api import Cluster
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.device_class import DeviceClass
 from kubeplug.model.grant import Claim
+from kubeplug.model.text import name_some
 from kubeplug.node.context import Context
 from kubeplug.node.controlplane.allocation import Constraint, PublishedDevice, Request
 from kubeplug.node.controlplane.apiserver import MemoryCluster
@@ -29,9 +30,10 @@ from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.kubelet import Kubelet, run_kubelet
 from kubeplug.node.layout import Layout
 from kubeplug.node.manifests.claims import declared_selector
-from kubeplug.node.manifests.pod_like import PodLike, checked_claim, pod_spec
+from kubeplug.node.manifests.pod_like import ManifestsLike, PodLike, as_manifests, checked_claim, pod_manifests
 from kubeplug.node.manifests.sections import checked_object_name
-from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, Phase, Pod, PodError, PodSpec, Rejection
+from kubeplug.node.objects import Manifests
+from kubeplug.node.pods import BY_CLASS, DEFAULT_NAMESPACE, ClaimSpec, Phase, Pod, PodError, PodSpec, Rejection
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Call, Event, Timeline
@@ -106,7 +108,7 @@ class Node:
         async with AsyncExitStack() as stack:
             stack.callback(self._lock.release)
             self._claim_root()
-            self._control = await hold(run_control_plane(self._context, self._pods))
+            self._control = await hold(run_control_plane(self._context, self._pods, self._start_deleting))
             stack.push_async_callback(self._control.release)
             stack.push_async_callback(self._shut_down)
             await self.start_kubelet()
@@ -185,22 +187,88 @@ class Node:
     # Pods.
 
     def submit(self, pod: PodLike, name: str | None = None) -> Pod:
-        """Puts a pod on the node without waiting for it."""
-        spec = pod_spec(pod, name)
-        unused = (f"pod-{number}" for number in self._pod_numbers if f"pod-{number}" not in self._pods)
-        submitted = replace(spec, name=spec.name or next(unused), uid=spec.uid or str(uuid4()))
-        spec = with_named_claims(submitted, self._dra_selector)
-        self._check_unique(spec)
-        self._check_resources(spec)
-        self._pods[spec.key] = record = PodRecord(spec)
-        if spec.claims:
-            self._control_plane.add_pod(record, pod_object(submitted, spec, self.node_name), self._bind)
-        else:
-            self._bind(record)
-        return self.pod(spec.key)
+        """Puts a pod on the node without waiting for it. Of manifests with several Pods, it returns the first."""
+        if (manifests := _with_pods(pod, name)).taint_rules:
+            raise ConfigError("submit cannot wait for a DeviceTaintRule to be stored; use apply or admit")
+        return self._snapshot(self._submit(self._prepare(manifests))[0])
+
+    async def admit(self, pod: PodLike, name: str | None = None, timeout: float | None = TIMEOUT) -> Pod:
+        """Submits a pod, and returns it once it runs. Raises `PodError` if it is rejected or cannot start.
+
+        Of manifests with several Pods, all must run, and it returns the first.
+        """
+        records = await self._apply(_with_pods(pod, name))
+        await self._tried(records, timeout)
+        first, *_ = map(self._running_pod, records)
+        return first
+
+    async def apply(self, manifests: ManifestsLike, timeout: float | None = TIMEOUT) -> list[Pod]:
+        """As `kubectl apply`. Returns the Pods once each has been tried, whether or not they run.
+
+        The other objects stay for later pods.
+        """
+        records = await self._apply(as_manifests(manifests))
+        await self._tried(records, timeout)
+        return list(map(self._snapshot, records))
+
+    async def remove(self, manifests: ManifestsLike, timeout: float | None = TIMEOUT, *, force: bool = False) -> None:
+        """As `kubectl delete --ignore-not-found`. A Namespace takes its pods along."""
+        gone = as_manifests(manifests)
+        await self._control_plane.remove_objects(gone)
+        keys = {pod.key for pod in gone.pods}
+        doomed = [key for key, pod in self._pods.items() if key in keys or pod.spec.namespace in gone.namespaces]
+        stuck = []
+        for key in doomed:
+            try:
+                if key in self._pods:
+                    await self.delete(key, timeout, force=force)
+            except PodError as error:
+                stuck.append(error)
+        if stuck:
+            raise stuck[0]
+
+    async def _apply(self, manifests: Manifests) -> list[PodRecord]:
+        pods = self._prepare(manifests)
+        if manifests.taint_rules:
+            await self._control_plane.add_taint_rules(manifests.taint_rules)
+        return self._submit(pods)
+
+    def _prepare(self, manifests: Manifests) -> list[PodSpec]:
+        """Keeps the objects that pods may name, unless a pod is refused. Returns the pods, complete and with names."""
+        library = self._control_plane.library.plus(manifests)
+        taken = {*self._pods, *(pod.key for pod in manifests.pods)}
+        unused = (f"pod-{number}" for number in self._pod_numbers if f"pod-{number}" not in taken)
+        pods = [
+            library.resolve(replace(pod, name=pod.name or next(unused), uid=pod.uid or str(uuid4())))
+            for pod in manifests.pods
+        ]
+        self._check_unique(pods)
+        of_classes = {each.extended_resource for each in manifests.classes}
+        for pod in pods:
+            self._check_resources(pod, of_classes)
+        self._control_plane.add_objects(manifests)
+        return pods
+
+    def _submit(self, pods: Sequence[PodSpec]) -> list[PodRecord]:
+        self._check_unique(pods)  # Others may have come while a rule was stored.
+        reuse = self._context.release.reuses_devices_for_init_containers
+        for submitted in pods:
+            spec = with_named_claims(submitted, self._dra_selector, reuse=reuse)
+            self._pods[spec.key] = record = PodRecord(spec)
+            if spec.claims:
+                self._control_plane.add_pod(record, pod_object(submitted, spec, self.node_name), self._bind)
+            else:
+                self._bind(record)
+        return [self._pods[pod.key] for pod in pods]
 
     def _dra_selector(self, resource: str) -> Request | None:
-        if resource in self._context.resources and (self._listed(resource).healthy or not self.slices.offers(resource)):
+        if resource.startswith(BY_CLASS):
+            if self._context.release.serves_limits_by_class:
+                return Request(device_class=resource.removeprefix(BY_CLASS))
+            self.timeline.warn(resource, f"gives no device on Kubernetes {self.kubelet_version}; use a claim")
+            return None
+        is_offered = self.slices.offers(resource) or resource in self.slices.classes.by_extended_resource
+        if resource in self._context.resources and (self._listed(resource).healthy or not is_offered):
             return None
         return self.slices.selector(resource)
 
@@ -209,28 +277,29 @@ class Node:
             self.kubelet.workers.add(record)
         self.timeline.touch()
 
-    def _check_unique(self, spec: PodSpec) -> None:
-        twin = self._pods.get(spec.key) or next((pod for pod in self._pods.values() if pod.spec.uid == spec.uid), None)
-        if twin:
-            raise KubeplugError(f"the pod {twin.spec.key} has the same name or UID; delete it first")
-        ours = {claim.claim_name: claim.spec for claim in spec.claims if claim.spec}
-        for other in self._pods.values() if ours else ():
-            for claim in other.spec.claims if other.spec.namespace == spec.namespace else ():
-                if claim.spec and ours.get(claim.claim_name) not in (None, claim.spec):
-                    raise KubeplugError(f"the pod {other.spec.key} has another claim {claim.claim_name}; rename one")
+    def _check_unique(self, pods: Sequence[PodSpec]) -> None:
+        others = [record.spec for record in self._pods.values()]
+        for spec in pods:
+            if twin := next((other for other in others if other.uid == spec.uid or other.key == spec.key), None):
+                raise KubeplugError(f"the pod {twin.key} has the same name or UID; delete it first")
+            ours = {claim.claim_name: claim.spec for claim in spec.claims if claim.spec and claim.claim_name}
+            for other in others if ours else ():
+                for claim in other.claims if other.namespace == spec.namespace else ():
+                    if claim.spec and ours.get(claim.claim_name) not in (None, claim.spec):
+                        raise KubeplugError(f"the pod {other.key} has another claim {claim.claim_name}; rename one")
+            others.append(spec)
 
-    def _check_resources(self, spec: PodSpec) -> None:
+    def _check_resources(self, spec: PodSpec, of_classes: Collection[str | None]) -> None:
         for container in () if spec.bound else spec.containers:
             for resource, number in container.limits.items():
-                if number and resource not in self._context.resources and resource not in self.slices.capacity:
+                is_known = resource in self._context.resources or resource in self.slices.capacity
+                if number and not (
+                    is_known or resource in of_classes or resource.startswith(BY_CLASS) or self._dra_selector(resource)
+                ):
                     raise KubeplugError(
                         f"no plugin has listed {resource}, so no scheduler would send the pod here; "
                         f"the node has {', '.join(self._resources()) or 'no resources yet'}"
                     )
-
-    async def admit(self, pod: PodLike, name: str | None = None, timeout: float | None = TIMEOUT) -> Pod:
-        """Submits a pod, and returns it once it runs. Raises `PodError` if it is rejected or cannot start."""
-        return await self._outcome(self._record(self.submit(pod, name)), timeout)
 
     async def restart_container(
         self, pod: Pod | str, container: str | None = None, timeout: float | None = TIMEOUT
@@ -241,14 +310,21 @@ class Node:
         if now.phase is not Phase.RUNNING or chosen.state != "running" or record.syncing or not self.kubelet_running:
             raise KubeplugError(f"cannot restart {chosen.name}: it, the pod {now.key} and the kubelet must be running")
         self.kubelet.workers.restart_container(record, chosen.name)
-        return await self._outcome(record, timeout)
+        await self._tried([record], timeout)
+        return self._running_pod(record)
 
-    async def _outcome(self, record: PodRecord, timeout: float | None) -> Pod:
+    async def _tried(self, records: Sequence[PodRecord], timeout: float | None) -> None:
+        def done() -> bool:
+            return all(not each.syncing or self._pods.get(each.spec.key) is not each for each in records)
+
+        names = name_some([each.spec.key for each in records])
+        await self.wait_for(done, timeout, f"the pod {names}" if len(records) == 1 else f"the pods {names}")
+
+    def _running_pod(self, record: PodRecord) -> Pod:
         key = record.spec.key
-        await self.wait_for(lambda: not record.syncing or self._pods.get(key) is not record, timeout, f"the pod {key}")
-        if self._pods.get(key) is not record or record.terminating:
+        if (self._pods.get(key) is not record or record.terminating) and not record.eviction:
             raise KubeplugError(f"the pod {key} was deleted before it started")
-        if (pod := self.pod(key)).phase is not Phase.RUNNING:
+        if (pod := self._snapshot(record)).phase is not Phase.RUNNING:
             raise PodError(pod)
         return pod
 
@@ -263,20 +339,25 @@ class Node:
             await self.kubelet.workers.remove(self._pods.pop(key))
             self.timeline.note(f"pod/{key}", "deleted")
             return
-        record.terminate()
         if force or not record.scheduled:
+            record.terminate()
             await self.kubelet.workers.remove(record)
             record.syncing = True
             record.finished.set()
-        elif self.kubelet_running:
-            self.kubelet.workers.terminate(record)
         else:
-            record.syncing, record.problem = False, Rejection("the kubelet is stopped", "KubeletStopped")
+            self._start_deleting(record)
         await self.wait_for(lambda: not record.syncing or self._pods.get(key) is not record, timeout, f"{key} to end")
         if self._pods.get(key) is record:
             raise PodError(self.pod(key))
         if force:
             self.kubelet.workers.retry_now()
+
+    def _start_deleting(self, record: PodRecord) -> None:
+        record.terminate()
+        if self.kubelet_running:
+            self.kubelet.workers.terminate(record)
+        else:
+            record.syncing, record.problem = False, Rejection("the kubelet is stopped", "KubeletStopped")
 
     # The kubelet and the machine.
 
@@ -375,7 +456,10 @@ class Node:
 
     def pod(self, pod: Pod | str) -> Pod:
         """The pod as it is now. Outside the default namespace, its name is `NAMESPACE/NAME`."""
-        return self._record(pod).snapshot(self.kubelet.devices.state, self.kubelet.drivers.health)
+        return self._snapshot(self._record(pod))
+
+    def _snapshot(self, record: PodRecord) -> Pod:
+        return record.snapshot(self.kubelet.devices.state, self.kubelet.drivers.health)
 
     def _record(self, pod: Pod | str) -> PodRecord:
         key = pod.key if isinstance(pod, Pod) else pod.removeprefix(f"{DEFAULT_NAMESPACE}/")
@@ -457,6 +541,12 @@ class Node:
                 *(f"  {now - event.time:6.2f} s ago  {event}" for event in self.events[-10:]),
             ]
         )
+
+
+def _with_pods(pod: PodLike, name: str | None) -> Manifests:
+    if not (manifests := pod_manifests(pod, name)).pods:
+        raise ConfigError("there are 0 Pods; add one, or use apply for other objects alone")
+    return manifests
 
 
 def _started(part: OpenBlock[T] | None) -> T:

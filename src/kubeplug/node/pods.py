@@ -1,7 +1,7 @@
 """What a pod asks for, what it has got, and why it cannot run. Plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -9,10 +9,14 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.model.frozen import EMPTY
+from kubeplug.model.text import name_some
 from kubeplug.scheduling.claims import Constraint, Request
 from kubeplug.scheduling.claims import OpaqueConfig as OpaqueConfig
 
 DEFAULT_NAMESPACE = "default"
+EVICTED = "DeletionByDeviceTaintManager"
+BY_CLASS = "deviceclass.resource.kubernetes.io/"
+"""With a DeviceClass's name after it, the resource by which limits ask for that class."""
 UNNAMED = ""
 """A pod's name for the claim that the node is to name."""
 
@@ -58,6 +62,10 @@ class PodClaim:
     """The ResourceClaim's. Without it, the pod gets a claim of its own, as from a template."""
     spec: ClaimSpec | None = None
     """Has the node create the claim, and delete it after its last pod."""
+    template: str = ""
+    """The ResourceClaimTemplate's name."""
+    place: str = field(default="", compare=False)
+    """Its file and line."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,13 @@ class ClaimUse:
         return f"claim:{self.name}/{self.request}".rstrip("/")
 
 
+def request_problem(claim: PodClaim, use: ClaimUse) -> str | None:
+    requests = list(dict.fromkeys(each.name.partition("/")[0] for each in claim.spec.requests)) if claim.spec else []
+    if use.request and requests and use.request not in requests:
+        return f"the claim has no request {use.request!r}; it has {name_some(requests)}"
+    return None
+
+
 @dataclass(frozen=True)
 class ContainerSpec:
     name: str
@@ -80,6 +95,8 @@ class ContainerSpec:
     claims: Sequence[ClaimUse] = ()
     dra_limits: Sequence[str] = ()
     """The resources that the node has moved from `limits` into a claim."""
+    dra_requests: Mapping[str, str] = EMPTY
+    """The requests of that claim that it gets, each with its resource."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +110,8 @@ class PodSpec:
     claims: Sequence[PodClaim] = ()
     bound: bool = False
     """As with `spec.nodeName`: it reaches the kubelet even if it asks for a resource that the node lacks."""
+    group: str = ""
+    """Its PodGroup."""
 
     @property
     def key(self) -> str:
@@ -216,8 +235,9 @@ _VERDICTS = {Phase.FAILED: "was rejected", Phase.TERMINATING: "cannot end"}
 
 
 class PodError(KubeplugError):
-    """A pod was rejected, or cannot start or end. It stays on the node."""
+    """A pod was rejected or evicted, or cannot start or end. Unless it was evicted, it stays on the node."""
 
     def __init__(self, pod: Pod) -> None:
-        super().__init__(f"the pod {pod.key} {_VERDICTS.get(pod.phase, 'cannot start')} ({pod.reason}): {pod.message}")
+        verdict = "was evicted" if pod.reason == EVICTED else _VERDICTS.get(pod.phase, "cannot start")
+        super().__init__(f"the pod {pod.key} {verdict} ({pod.reason}): {pod.message}")
         self.pod = pod

@@ -45,6 +45,10 @@ class Release:
     """A second answer for a claim adds its devices again, and does not replace the first."""
     lists_claims: bool
     """In PodResources."""
+    serves_limits_by_class: bool
+    """Otherwise a limit of `deviceclass.resource.kubernetes.io/NAME` is accepted, and gives no device."""
+    reuses_devices_for_init_containers: bool
+    """Where DRA serves their limits. Otherwise each has devices of its own for as long as the pod."""
     pre_starts_dra_limits: bool
     """At a container's start, the device manager takes a limit that DRA serves for its own if it knows the name."""
 
@@ -57,6 +61,7 @@ _GATES_THAT_ARE_OFF = {
     "DRAPrioritizedList": range(33, 34),
     "DRAPartitionableDevices": range(33, 36),
     "DRADeviceTaints": range(33, 36),
+    "DRADeviceTaintRules": range(35, 37),
     "DRAConsumableCapacity": range(34, 36),
     "DRAExtendedResource": range(34, 36),
 }
@@ -86,6 +91,8 @@ def _release(minor: int) -> Release:
         knows_share_ids=minor >= 35,
         appends_repeated_prepares=minor <= 36,
         lists_claims=minor >= 34,
+        serves_limits_by_class=minor >= 35,
+        reuses_devices_for_init_containers=minor >= 35,
         pre_starts_dra_limits=34 <= minor <= 37,  # kubernetes#141426 mends it.
     )
 
@@ -126,6 +133,8 @@ class Timers:
     health_reopen: float = 5.0
     claim_clean_up: float = 60.0
     """Between attempts to unprepare the claims of pods that are gone."""
+    toleration_second: float = 1.0
+    """The length of one of a claim's `tolerationSeconds`."""
 
     # Deadlines that a plugin must meet.
     dial: float = 10.0
@@ -157,4 +166,5 @@ _PAUSES = (
     "wipe_delay",
     "health_reopen",
     "claim_clean_up",
+    "toleration_second",
 )

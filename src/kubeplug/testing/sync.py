@@ -146,6 +146,8 @@ class SyncNode:
     pod = _blocking(Node.pod)
     admit = _blocking(Node.admit)
     submit = _blocking(Node.submit)
+    apply = _blocking(Node.apply)
+    remove = _blocking(Node.remove)
     restart_container = _blocking(Node.restart_container)
     delete = _blocking(Node.delete)
     create_claim = _blocking(Node.create_claim)

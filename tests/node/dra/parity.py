@@ -3,13 +3,15 @@
 from kubeplug.node import Role
 from kubeplug.wire import methods
 from kubeplug.wire.proto import podresources_pb2 as pb
-from tests.node.dra.stub import BETA, HEALTH_V1, V1, DraStub
+from tests.node.dra import manifests
+from tests.node.dra.stub import BETA, HEALTH_V1, POOL, V1, DraStub
 from tests.node.parity_stage import play
 from tests.support import sides
 
 
-async def driver(stage, **script):
+async def driver(stage, names="ab", **script):
     stub = DraStub(stage.side.root, f"{stage.name}.parity.test", **script)
+    stub.published = [{"name": name} for name in names]
     stage.stack.push_async_callback(stub.stop)
     await stub.start()
     await stage.true(lambda: stub.statuses)
@@ -118,6 +120,133 @@ async def dra_restart(stage):
     return wiped, held, after, stub.verbs()
 
 
+async def apply(stage, *documents):
+    """They are deleted before their driver stops."""
+    stage.stack.push_async_callback(stage.side.remove, *documents)
+    return await stage.side.apply(*documents)
+
+
+async def running(stage, *suffixes):
+    return [await stage.verdict(suffix, lambda verdict: verdict == "Running") for suffix in suffixes]
+
+
+async def pods_left(stage, accept):
+    """The suffixes of the scenario's pods."""
+
+    async def probe():
+        names = (pod["metadata"]["name"] for pod in await stage.side.pod_objects())
+        return sorted(name.removeprefix(stage.name) for name in names if name.startswith(stage.name))
+
+    return await stage.side.until(probe, accept)
+
+
+async def allocations(stage):
+    """For each of the scenario's claims, its numbers of devices and of pods."""
+    statuses = [each["status"] for each in await stage.side.claims() if each["metadata"]["name"].startswith(stage.name)]
+    return sorted((len(each["allocation"]["devices"]["results"]), len(each["reservedFor"])) for each in statuses)
+
+
+async def dra_file(stage):
+    """Pods come before what they name, and a later file names the template of an earlier one."""
+    stub, name = await driver(stage, "abc"), stage.name
+    await apply(stage, manifests.template(name, stub.name))
+    await apply(
+        stage,
+        *(manifests.pod(stage.pod(suffix), claim=name) for suffix in ("-1", "-2")),
+        manifests.pod(stage.pod("-3"), template=name),
+        manifests.claim(name, stub.name, count=2),
+    )
+    verdicts, held = await running(stage, "-1", "-2", "-3"), await allocations(stage)
+    await apply(stage, manifests.pod(stage.pod("-4"), template=name))
+    waits = await stage.side.until(lambda: stage.side.is_unschedulable(stage.pod("-4")))
+    await stage.side.end(stage.pod("-3"))
+    return verdicts, held, waits, await running(stage, "-4")
+
+
+async def dra_init(stage):
+    stub = await driver(stage)
+    roles = {"first": Role.INIT, "side": Role.SIDECAR, "app": Role.APP}
+    pod = manifests.pod(stage.pod(), template=stage.name, roles=roles)
+    pod["spec"]["containers"][0]["resources"] = {}
+    await apply(stage, manifests.template(stage.name, stub.name), pod)
+    await running(stage, "")
+    return [await stage.inside(container=name) for name in roles], await claimed(stage), stub.verbs()
+
+
+async def dra_admin_namespace(stage):
+    stub = await driver(stage)
+    watcher = manifests.claim(stage.name, stub.name, adminAccess=True), manifests.pod(stage.pod(), claim=stage.name)
+    return await apply(stage, *manifests.in_namespace(stage.name, *watcher))
+
+
+TOLERATIONS = {
+    "-none": None,
+    "-always": {"operator": "Exists", "effect": "NoExecute"},
+    "-any-effect": {"operator": "Exists"},
+    "-briefly": {"value": "now", "effect": "NoExecute", "tolerationSeconds": 2},
+    "-long": {"value": "now", "effect": "NoExecute", "tolerationSeconds": 86400},
+}
+
+
+async def dra_slice_taint(stage):
+    stub = await driver(stage, "abcde")
+    claims = [
+        manifests.claim(stage.pod(suffix), stub.name, tolerations=[{"key": manifests.TAINT} | each] if each else [])
+        for suffix, each in TOLERATIONS.items()
+    ]
+    await apply(stage, *claims)
+    for claim, device in zip(claims, "abcde", strict=True):
+        await stage.side.pass_on_tolerations(claim, {"driver": stub.name, "pool": POOL, "device": device})
+    await apply(stage, *(manifests.pod(stage.pod(suffix), claim=stage.pod(suffix)) for suffix in TOLERATIONS))
+    await running(stage, *TOLERATIONS)
+    for device in stub.published:
+        device["taints"] = [{"key": manifests.TAINT, "value": "now", "effect": "NoExecute"}]
+    await stage.side.republish(stub)
+    return await pods_left(stage, lambda left: len(left) <= 2 and "-briefly" not in left)
+
+
+async def dra_taint_rule(stage):
+    stub = await driver(stage)
+    pods = [manifests.pod(stage.pod(f"-{number}"), template=stage.name) for number in range(3)]
+    await apply(stage, manifests.template(stage.name, stub.name), *pods[:2])
+    await running(stage, "-0", "-1")
+    (device,) = (
+        claim["status"]["allocation"]["devices"]["results"][0]["device"]
+        for claim in await stage.side.claims()
+        if claim["metadata"]["name"].startswith(stage.pod("-0"))
+    )
+    rules = [
+        manifests.rule(f"{stage.name}-all", "NoSchedule", driver=stub.name),
+        manifests.rule(f"{stage.name}-one", "NoExecute", driver=stub.name, device=device),
+    ]
+    await apply(stage, *rules)
+    left = await pods_left(stage, lambda left: "-0" not in left)
+    await apply(stage, pods[2])
+    waits = await stage.side.until(lambda: stage.side.is_unschedulable(stage.pod("-2")))
+    await stage.side.remove(*rules)
+    return left, stub.verbs().count("unprepare"), waits, await running(stage, "-2")
+
+
+async def dra_named_resource(stage):
+    """An init container and an app each ask for one device."""
+    stub, resource = await driver(stage), "parity.test/by-name"
+    roles = {"first": Role.INIT, "app": Role.APP}
+    await apply(stage, manifests.device_class(stage.name, stub.name, extendedResourceName=resource))
+    await apply(stage, manifests.pod(stage.pod(), limits={resource: 1}, roles=roles))
+    await running(stage, "")
+    (pod,) = (each for each in await stage.side.pod_objects() if each["metadata"]["name"] == stage.pod())
+    mappings = pod["status"]["extendedResourceClaimStatus"]["requestMappings"]
+    mapped = sorted(each["containerName"] for each in mappings if each["resourceName"] == resource)
+    return mapped, await allocations(stage), [await stage.inside(container=name) for name in roles]
+
+
+async def dra_class_resource(stage):
+    limits = {f"deviceclass.resource.kubernetes.io/{(await driver(stage)).name}": 1}
+    await apply(stage, manifests.pod(stage.pod(), limits=limits))
+    return await running(stage, ""), await stage.inside()
+
+
+HAS_A = {"A": "yes", "STUB_DEVICES": "a"}
 BOTH = [("a", ["a"]), ("b", ["a", "b"])]
 TABLE = {
     dra_version_order: (BETA, "v1alpha1.DRAResourceHealth"),
@@ -132,8 +261,24 @@ TABLE = {
     dra_failed_prepare: ("Pending", "unprepare"),
     dra_health: (["Unknown", "Healthy", "Unhealthy", "Healthy"], ["health", "resourceID"], {}),
     dra_restart: (True, {"app": [("a", ["a"])]}, ("Running", ["prepare"]), ["prepare", "unprepare"]),
+    dra_file: (["Running"] * 3, [(1, 1), (2, 2)], True, ["Running"]),
+    dra_init: ([HAS_A, HAS_A, {}], {"side": [("a", ["a"])], "app": []}, ["prepare"]),
+    dra_admin_namespace: False,
+    dra_slice_taint: ["-always", "-long"],
+    dra_taint_rule: (["-1"], 1, True, ["Running"]),
 }
 EXPECTED = {scenario.__name__: outcome for scenario, outcome in TABLE.items()}
+
+# These need the feature gate DRAExtendedResource.
+WITH_LIMITS = {
+    dra_named_resource: (["app", "first"], [(2, 1)], [HAS_A, HAS_A]),
+    dra_class_resource: (["Running"], {}),
+}
+EXPECTED_WITH_LIMITS = {scenario.__name__: outcome for scenario, outcome in WITH_LIMITS.items()}
+
+
+async def play_with_limits(side):
+    return await play(side, list(WITH_LIMITS))
 
 
 async def play_all(side):

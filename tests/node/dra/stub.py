@@ -27,6 +27,7 @@ class DraStub:
         self._root, self._socket = root, root / "plugins_registry" / f"{number}.sock"
         self._endpoint = f"plugins/{endpoint or number}.sock"
         self.devices = [("a", [])]
+        self.published = [{"name": "a"}, {"name": "b"}]
         self.errors = {}
         """By verb."""
         self.tamper = lambda reply: None
@@ -50,7 +51,7 @@ class DraStub:
 
     def slice(self, node):
         pool = {"name": POOL, "generation": 1, "resourceSliceCount": 1}
-        spec = {"driver": self.name, "nodeName": node, "pool": pool, "devices": [{"name": "a"}, {"name": "b"}]}
+        spec = {"driver": self.name, "nodeName": node, "pool": pool, "devices": self.published}
         return {"metadata": {"name": self.name}, "spec": spec}
 
     def report(self, message="", lease=0, **health):

@@ -15,7 +15,7 @@ from kubeplug.terminal.options import PATH, Command, kubelet_version_option, opt
 
 if TYPE_CHECKING:
     from kubeplug.cluster.api import Cluster
-    from kubeplug.node import PodSpec
+    from kubeplug.node.objects import Manifests
 
 
 def _root_option(command: Command) -> Command:
@@ -142,54 +142,73 @@ def status(root: Path | None, output: str) -> None:
 @_timeout_option
 @output_option
 def admit(pod: tuple[str, ...], root: Path | None, name: str | None, timeout: float, output: str) -> None:
-    """Admit a pod, and show what its containers would get.
+    """Admit pods, and show what their containers would get.
 
-    MANIFEST is a Pod in YAML or JSON, with its claims in the same file; - reads it from stdin.
+    MANIFEST is a file of Pods in YAML or JSON; - reads it from stdin. It may have their claims, templates, classes
+    and Namespaces, and DeviceTaintRules. Those stay for later pods.
     """
     from kubeplug.cli.node.control import Admit, ask
-    from kubeplug.cli.node.view import print_pod
+    from kubeplug.cli.node.view import print_admitted
+    from kubeplug.node.manifests.pod_like import pod_manifests
+    from kubeplug.node.pods import pod_key
 
-    answer = ask(_chosen_root(root), Admit(pod=_read_pod(pod, name), timeout=timeout))
-    _print(answer, output, print_pod)
-    if answer["phase"] != "Running":
-        raise KubeplugError(f"the pod is {answer['phase']} ({answer['reason']}): {answer['message']}")
+    manifests = pod_manifests(_read_pods(pod), name)
+    pods = ask(_chosen_root(root), Admit(manifests=manifests, timeout=timeout))["pods"]
+    _print(pods[0] if len(pods) == 1 else {"pods": pods}, output, print_admitted)
+    problems = [
+        f"the pod{'' if len(pods) == 1 else ' ' + pod_key(each['name'], each['namespace'])} "
+        f"is {each['phase']} ({each['reason']}): {each['message']}"
+        for each in pods
+        if each["phase"] != "Running"
+    ]
+    if problems:
+        raise KubeplugError("\n".join(problems))
 
 
-def _read_pod(words: tuple[str, ...], name: str | None) -> "PodSpec":
+def _read_manifests(word: str, other_fix: str = "") -> "Manifests":
+    """`other_fix` is for a word that is no file, and does not look like one."""
     from kubeplug.config.reading import MAX_BYTES, read_now
     from kubeplug.model.text import printable
-    from kubeplug.node.manifests.pod import parse_pod
-    from kubeplug.node.manifests.pod_like import pod_spec
+    from kubeplug.node.manifests.files import parse_manifests
 
-    if words == ("-",):
-        return pod_spec(parse_pod(sys.stdin.buffer.read(MAX_BYTES + 1), "stdin"), name)
+    if word == "-":
+        return parse_manifests(sys.stdin.buffer.read(MAX_BYTES + 1), "stdin")
+    path = Path(word)
+    try:
+        content = read_now(path, pipes=True).data
+    except ConfigError as error:
+        is_file = path.suffix.lower() in (".yaml", ".yml", ".json") or os.path.exists(path)
+        raise ConfigError(printable(f"{error}{'' if is_file else other_fix}")) from error
+    return parse_manifests(content, str(path))
+
+
+def _read_pods(words: tuple[str, ...]) -> "Manifests | dict[str, str]":
     if len(words) == 1 and ("=" not in words[0] or os.path.exists(words[0])):
-        path = Path(words[0])
-        try:
-            content = read_now(path, pipes=True).data
-        except ConfigError as error:
-            is_file = path.suffix.lower() in (".yaml", ".yml", ".json") or os.path.exists(path)
-            other_fix = "" if is_file else f", or write {words[0]}=1 if it is a resource"
-            raise ConfigError(printable(f"{error}{other_fix}")) from error
-        return pod_spec(parse_pod(content, str(path)), name)
+        return _read_manifests(words[0], f", or write {words[0]}=1 if it is a resource")
     counts: dict[str, str] = {}
     for word in words:
         resource, equals, count = word.partition("=")
         if not equals or resource in counts:
             raise ConfigError(f"{word!r}: give one manifest, or RESOURCE=N once for each resource")
         counts[resource] = count
-    return pod_spec(counts, name)
+    return counts
 
 
 @node.command()
-@click.argument("pods", nargs=-1, required=True, metavar="POD...")
+@click.argument("pods", nargs=-1, metavar="POD...")
 @_root_option
+@click.option("-f", "--filename", metavar="MANIFEST", help="Delete all that this file has; - is stdin.")
 @click.option("--force", is_flag=True, help="Do not wait for claims to be unprepared.")
 @_timeout_option
-def delete(pods: tuple[str, ...], root: Path | None, force: bool, timeout: float) -> None:
-    """Delete pods, which frees their devices."""
-    from kubeplug.cli.node.control import Delete, ask
+def delete(pods: tuple[str, ...], root: Path | None, filename: str | None, force: bool, timeout: float) -> None:
+    """Delete pods, which frees their devices, or the objects of a file."""
+    from kubeplug.cli.node.control import Delete, Remove, ask
 
+    if bool(pods) == (filename is not None):
+        raise click.UsageError("give either the pods' names or --filename")
+    if filename is not None:
+        ask(_chosen_root(root), Remove(manifests=_read_manifests(filename), force=force, timeout=timeout))
+        click.echo("deleted the file's objects")
     for name in pods:
         ask(_chosen_root(root), Delete(pod=name, force=force, timeout=timeout))
         click.echo(f"deleted {name}")

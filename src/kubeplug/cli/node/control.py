@@ -12,8 +12,9 @@ import msgspec
 
 from kubeplug.cli.node.report import pod_report, status_report
 from kubeplug.errors import ConfigError, KubeplugError
-from kubeplug.node import Node, PodError, PodSpec, WaitTimeout
+from kubeplug.node import Node, WaitTimeout
 from kubeplug.node.layout import Layout
+from kubeplug.node.objects import Manifests
 from kubeplug.node.readiness import has_caught_up
 from kubeplug.system.tasks import background
 from kubeplug.wire.rpc import check_socket_path
@@ -31,7 +32,12 @@ class GetStatus(_Command, tag="Status"):
 
 
 class Admit(_Command):
-    pod: PodSpec
+    manifests: Manifests
+
+
+class Remove(_Command):
+    manifests: Manifests
+    force: bool = False
 
 
 class Delete(_Command):
@@ -53,7 +59,7 @@ class _Answer(msgspec.Struct):
     bad_input: bool = False
 
 
-Command = GetStatus | Admit | Delete | Restart | Reboot
+Command = GetStatus | Admit | Remove | Delete | Restart | Reboot
 
 
 def ask(root: Path, request: Command) -> dict[str, Any]:
@@ -62,7 +68,7 @@ def ask(root: Path, request: Command) -> dict[str, Any]:
     try:
         if len(line := msgspec.json.encode(request)) >= _LONGEST_REQUEST:
             limit = f"{_LONGEST_REQUEST >> 20} MiB"
-            raise ConfigError(f"with a copy of each template, the pod is over the limit of {limit}; use fewer claims")
+            raise ConfigError(f"with a copy of each template, the pods are over the limit of {limit}; use fewer claims")
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
             connection.settimeout(request.timeout + _REPLY_TIMEOUT)
             connection.connect(str(path))
@@ -132,10 +138,10 @@ async def _perform(node: Node, request: Command) -> dict[str, Any]:
     before = {name: 1 for name, count in node.allocatable.items() if count}
     match request:
         case Admit():
-            try:
-                return pod_report(await node.admit(request.pod, timeout=request.timeout))
-            except PodError as error:
-                return pod_report(error.pod)
+            return {"pods": list(map(pod_report, await node.apply(request.manifests, request.timeout)))}
+        case Remove():
+            await node.remove(request.manifests, request.timeout, force=request.force)
+            return {}
         case Delete():
             await node.delete(request.pod, request.timeout, force=request.force)
             return {}

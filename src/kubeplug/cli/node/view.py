@@ -47,9 +47,13 @@ def print_status(status: Json) -> None:
         console.print("", _pods(status["pods"]), plain(_NO_CONTAINERS, "dim"))
 
 
-def print_pod(pod: Json) -> None:
-    if pod["phase"] == "Running":
-        make_console().print(_pods([pod]), plain(_NO_CONTAINERS, "dim"))
+def print_admitted(answer: Json) -> None:
+    """Shows the pods that run. The command's error tells of the others."""
+    pods = answer.get("pods", [answer])
+    if running := [pod for pod in pods if pod["phase"] == "Running"]:
+        make_console().print(_pods(running), plain(_NO_CONTAINERS, "dim"))
+    elif not pods:
+        make_console().print(plain("Stored. The file has no Pod."))
 
 
 def _resources(status: Json) -> Table:

@@ -1,34 +1,42 @@
 """Names a pod's claims, and keeps its Pod object on the API server, where drivers read it during a prepare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from kubeplug.cluster.api import PODS, Cluster, Conflict, NotFound, Object
+from kubeplug.cluster.api import NAMESPACES, PODS, Cluster, Conflict, NotFound, Object
 from kubeplug.model.dra_names import dns_label
 from kubeplug.node.controlplane.allocation import Request
+from kubeplug.node.controlplane.extended import shares
 from kubeplug.node.pods import UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 
 _IMAGE = "registry.invalid/never-pulled"
 
 
-def with_named_claims(pod: PodSpec, selector: Callable[[str], Request | None]) -> PodSpec:
-    """Gives each claim its name, and turns limits into a claim where `selector` has a DRA request for them."""
+def with_named_claims(pod: PodSpec, selector: Callable[[str], Request | None], *, reuse: bool) -> PodSpec:
+    """Gives each claim its name, and turns limits into a claim where `selector` has a DRA request for them.
+
+    With `reuse`, init containers get the devices of later containers.
+    """
     own = dns_label(f"{pod.name}-devices")  # In the pod as on the API server, which health needs on 1.34.
-    requests: list[Request] = []
+    asked = dict.fromkeys(resource for each in pod.containers for resource, count in each.limits.items() if count)
+    served = {resource: request for resource in asked if (request := selector(resource))}
+    by_name = {
+        f"request-{number}": share
+        for number, share in enumerate(each for name in served for each in shares(pod.containers, name, reuse=reuse))
+    }
+    requests = [replace(served[share.resource], name=name, count=share.count) for name, share in by_name.items()]
     containers = []
     for container in pod.containers:
+        moved = {name: share.resource for name, share in by_name.items() if container.name in share.containers}
         uses = [replace(use, name=use.name or own) for use in container.claims]
-        limits = dict(container.limits)
-        for resource, count in container.limits.items():
-            if count and (request := selector(resource)):
-                del limits[resource]
-                requests.append(replace(request, name=f"request-{len(requests)}", count=count))
-                uses.append(ClaimUse(own, requests[-1].name))
-        if len(pod.containers) == 1 and len(uses) == len(requests) > 0:
-            uses = [ClaimUse(own)]
-        moved = tuple(resource for resource in container.limits if resource not in limits)
-        containers.append(replace(container, limits=limits, claims=tuple(uses), dra_limits=moved))
+        has_all = len(pod.containers) == 1 and moved and not uses
+        uses += [ClaimUse(own)] if has_all else [ClaimUse(own, name) for name in moved]
+        limits = {resource: count for resource, count in container.limits.items() if resource not in moved.values()}
+        dra_limits = tuple(dict.fromkeys(moved.values()))
+        containers.append(
+            replace(container, limits=limits, claims=tuple(uses), dra_limits=dra_limits, dra_requests=moved)
+        )
     claims = [*pod.claims, *([PodClaim(UNNAMED, spec=ClaimSpec(tuple(requests)))] if requests else [])]
 
     def named(claim: PodClaim) -> PodClaim:
@@ -47,19 +55,18 @@ def pod_object(submitted: PodSpec, named: PodSpec, node_name: str) -> Object:
         entry = {"name": claim.name, "resourceClaimName": claim.claim_name}
         if not before.claim_name:
             status.setdefault("resourceClaimStatuses", []).append(entry)
-            entry = {"name": claim.name, "resourceClaimTemplateName": claim.name}
+            entry = {"name": claim.name, "resourceClaimTemplateName": claim.template or claim.name}
         spec.setdefault("resourceClaims", []).append(entry)
-    limits_in_claim = []
     for asked, container in zip(submitted.containers, named.containers, strict=True):
         key = "containers" if container.role == Role.APP else "initContainers"
         spec.setdefault(key, []).append(_container(asked, container))
-        limits_in_claim += [(container.name, resource) for resource in container.dra_limits]
-    if limits_in_claim and (claim := named.claims[-1]).spec:
-        mappings = [
-            {"containerName": name, "resourceName": resource, "requestName": request.name}
-            for (name, resource), request in zip(limits_in_claim, claim.spec.requests, strict=True)
-        ]
-        status["extendedResourceClaimStatus"] = {"resourceClaimName": claim.claim_name, "requestMappings": mappings}
+    if mappings := [
+        {"containerName": container.name, "resourceName": resource, "requestName": request}
+        for container in named.containers
+        for request, resource in container.dra_requests.items()
+    ]:
+        name = named.claims[-1].claim_name
+        status["extendedResourceClaimStatus"] = {"resourceClaimName": name, "requestMappings": mappings}
     metadata = {"name": named.name, "namespace": named.namespace, "uid": named.uid}
     return {"metadata": metadata, "spec": spec, "status": status}
 
@@ -85,6 +92,15 @@ def generated_claim_metadata(pod: Object, claim_name: str) -> Object:
     owner = {"apiVersion": "v1", "kind": "Pod", "controller": True, "blockOwnerDeletion": True}
     owner |= {"name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}
     return {"annotations": annotations, "ownerReferences": [owner]} if annotations else {}
+
+
+async def create_namespace(cluster: Cluster, name: str, labels: Mapping[str, str]) -> None:
+    """Adds the labels if it exists. It is never deleted, since that would take a controller manager to finish."""
+    try:
+        await cluster.create(NAMESPACES, {"metadata": {"name": name, "labels": dict(labels)}})
+    except Conflict:
+        if labels:
+            await cluster.patch(NAMESPACES, name, {"metadata": {"labels": dict(labels)}})
 
 
 async def create_pod(cluster: Cluster, pod: Object) -> Object:

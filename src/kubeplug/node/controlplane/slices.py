@@ -3,17 +3,15 @@
 import asyncio
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import aclosing
-from typing import NoReturn
 
-from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, Cluster, Expired, Object, slices_of
+from kubeplug.cluster.api import RESOURCE_SLICES, Cluster, Object, slices_of
 from kubeplug.model.dra_names import RESOURCE_ATTRIBUTE, device_class_name, resource_attribute
 from kubeplug.node.controlplane.classes import Classes
+from kubeplug.node.controlplane.following import follow
 from kubeplug.node.timeline import Timeline
 from kubeplug.scheduling.claims import Request
 from kubeplug.scheduling.devices import PublishedDevice, published_devices
-from kubeplug.scheduling.taints import untolerated
-from kubeplug.system.ratelimit import Backoff
+from kubeplug.scheduling.taints import untolerated, with_rules
 
 
 class Slices:
@@ -23,7 +21,8 @@ class Slices:
         self.classes = Classes()
         self.objects: Sequence[Object] = []
         self.devices: Sequence[PublishedDevice] = []
-        """Those of complete pools."""
+        """Those of complete pools, with the taints of the `rules`."""
+        self.rules: Sequence[Object] = []
         self.capacity: Counter[str] = Counter()
         """By `resource_of`. A name stays, with 0, when its slices are gone."""
         self.allocatable: Counter[str] = Counter()
@@ -35,23 +34,13 @@ class Slices:
                 self._show(listing.items)
             return listing.version
 
-    async def follow(self) -> NoReturn:
-        """Keeps this object up to date. It lists after each change, so that a late event can never undo a `refresh`."""
-        backoff, problem = Backoff(0.05, 2.0), ""
-        while True:
-            try:
-                version = await self.refresh()
-                async with aclosing(self._cluster.watch(RESOURCE_SLICES, version, fields=self._fields)) as changes:
-                    async for _ in changes:
-                        backoff.reset()
-                        await self.refresh()
-                        problem = ""
-            except Expired:
-                pass
-            except ApiError as error:
-                if problem != (problem := str(error)):
-                    self._timeline.warn("scheduler", problem)
-            await asyncio.sleep(backoff.next())
+    async def follow(self) -> None:
+        await follow(self._cluster, RESOURCE_SLICES, self.refresh, self._timeline, fields=self._fields)
+
+    def apply_rules(self, rules: Sequence[Object]) -> None:
+        if rules != self.rules:
+            self.rules = rules
+            self._show(self.objects)
 
     @property
     def complete(self) -> bool:
@@ -90,7 +79,7 @@ class Slices:
 
     def _show(self, slices: Sequence[Object]) -> None:
         before = self.capacity, self.allocatable
-        self.objects, self.devices = slices, published_devices(slices)
+        self.objects, self.devices = slices, [with_rules(each, self.rules) for each in published_devices(slices)]
         self.capacity = Counter(dict.fromkeys(self.capacity, 0))
         self.capacity.update(map(resource_of, self.devices))
         self.allocatable = Counter(resource_of(device) for device in self.devices if not is_tainted(device))

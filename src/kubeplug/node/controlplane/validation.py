@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from fractions import Fraction
 from typing import Any
 
-from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES, Invalid, Kind, Object
+from kubeplug.cluster.api import DEVICE_TAINT_RULES, RESOURCE_CLAIMS, RESOURCE_SLICES, Invalid, Kind, Object
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -50,6 +50,8 @@ def admit(kind: Kind, body: Object, old: Object | None, features: Features) -> N
     if kind == RESOURCE_SLICES:
         _drop_and_default(body["spec"], features)
         causes += _slice_causes(body["spec"], old and old["spec"], features)
+    if kind == DEVICE_TAINT_RULES:
+        _stamp(body["spec"]["taint"])
     _refuse(f"{'update' if old else 'create'} {kind}", name, causes)
 
 
@@ -103,7 +105,11 @@ def _drop_and_default(spec: Object, features: Features) -> None:
             for capacity in device.get("capacity", {}).values():
                 capacity.pop("requestPolicy", None)
         for taint in device.get("taints", ()):
-            taint.setdefault("timeAdded", datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+            _stamp(taint)
+
+
+def _stamp(taint: Object) -> None:
+    taint.setdefault("timeAdded", datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
 
 
 def _slice_causes(spec: Object, old: Object | None, features: Features) -> Iterator[_Cause]:

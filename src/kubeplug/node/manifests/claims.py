@@ -3,25 +3,21 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from kubeplug.config.document import YamlNode
 from kubeplug.errors import ConfigError
 from kubeplug.model.device_class import DeviceClass
 from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.node.controlplane.classes import narrowed
 from kubeplug.node.manifests.sections import Section
-from kubeplug.node.pods import ClaimSpec, PodClaim
+from kubeplug.node.pods import ClaimSpec
 from kubeplug.scheduling import selectors
 from kubeplug.scheduling.claims import Constraint, OpaqueConfig, Request, unknown_request
 from kubeplug.scheduling.options import shortened
 from kubeplug.scheduling.taints import REPELLING_EFFECTS
 
-_KINDS = ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass", "Namespace")
 _REQUEST_KEYS = ("deviceClassName", "selectors", "allocationMode", "count", "adminAccess", "tolerations", "capacity")
 
 # The API server's limits.
@@ -29,74 +25,9 @@ _MOST_ENTRIES = 32  # Of requests, selectors, constraints and config.
 _MOST_SUBREQUESTS = 8
 _MOST_TOLERATIONS = 16
 _MOST_BYTES = 10 * 1024  # Of an expression, and of parameters.
-# Ours, since each use of a template copies it.
-_MOST_CLAIMS = 256
-_MOST_REQUESTS_OF_A_POD = 1024
 
 _TOLERATION_KEYS = {"key": str, "operator": str, "value": str, "effect": str, "tolerationSeconds": int}
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
-
-
-class ClaimManifests:
-    """The manifests beside a Pod's, by kind and name, from which its claims are made."""
-
-    def __init__(self) -> None:
-        self._found: dict[tuple[str, str], Section] = {}
-        self._classes: dict[str, Request] = {}
-
-    def add(self, document: YamlNode) -> bool:
-        """Keeps a document and returns True, unless it is of another kind, such as the Pod."""
-        if (kind := Section(document, "").text("kind")) not in _KINDS:
-            return False
-        top = Section(document, "", ("apiVersion", "kind", "metadata", "spec"))
-        key = kind, top.section("metadata", ("name", "namespace")).required("name", DNS_SUBDOMAIN)
-        if self._found.setdefault(key, spec := top.section("spec")) is not spec:
-            raise top.error("metadata", f"the {kind} {key[1]} is there twice; rename one")
-        return True
-
-    def pod_claims(self, pod_spec: Section) -> tuple[PodClaim, ...]:
-        claims: dict[str, PodClaim] = {}
-        keys = "name", "resourceClaimName", "resourceClaimTemplateName"
-        specs: dict[tuple[str, str], ClaimSpec | None] = {}
-        for entry in pod_spec.sections("resourceClaims", keys, only=True, most=_MOST_CLAIMS):
-            name = entry.required("name", DNS_LABEL)
-            claim_name, template = (entry.name(key, DNS_SUBDOMAIN) for key in keys[1:])
-            if name in claims:
-                raise entry.error("name", f"{name!r} is used twice; rename one")
-            if bool(claim_name) == bool(template):
-                raise entry.error(keys[1], f"give either this or {keys[2]}")
-            if claim_name:
-                spec = self._found.get(("ResourceClaim", claim_name))
-            elif found := self._found.get(("ResourceClaimTemplate", template)):
-                spec = found.only(("metadata", "spec")).section("spec")
-            else:
-                raise entry.error(
-                    keys[2], f"put the ResourceClaimTemplate {template} in the same file, after a --- line"
-                )
-            if (claim_name, template) not in specs:
-                specs[claim_name, template] = self._claim(spec) if spec else None
-            claims[name] = PodClaim(name, claim_name, specs[claim_name, template])
-            requests = sum(len(claim.spec.requests) for claim in claims.values() if claim.spec)
-            pod_spec.limit("resourceClaims", requests, _MOST_REQUESTS_OF_A_POD, "requests in all claims")
-        return tuple(claims.values())
-
-    def _claim(self, spec: Section) -> ClaimSpec:
-        """With the conditions of those classes that are in the file."""
-        claim = read_claim(spec)
-        requests = [
-            narrowed(request, name, of_class) if (of_class := self._class(name)) else request
-            for request, name in zip(claim.requests, claim.classes.values(), strict=True)
-        ]
-        return replace(
-            claim,
-            requests=tuple(replace(request, device_class=None) for request in requests),
-            classes={request: name for request, name in claim.classes.items() if name not in self._classes},
-        )
-
-    def _class(self, name: str) -> Request | None:
-        if name not in self._classes and (found := self._found.get(("DeviceClass", name))):
-            self._classes[name] = read_class(found)[0]
-        return self._classes.get(name)
 
 
 def read_claim(spec: Section) -> ClaimSpec:

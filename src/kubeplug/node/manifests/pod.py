@@ -1,69 +1,60 @@
-"""Reads a Pod from its manifest, and from those of its claims."""
+"""Reads a Pod from its manifest."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kubeplug.config.convert import Unread
-from kubeplug.config.document import MAX_VALUES, YamlNode, join, parse_documents
-from kubeplug.errors import ConfigError
+from kubeplug.config.document import YamlNode, join
 from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN
-from kubeplug.model.text import name_some, printable
-from kubeplug.node.manifests.claims import ClaimManifests
+from kubeplug.model.text import name_some
 from kubeplug.node.manifests.sections import Section
-from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
+from kubeplug.node.objects import CLAIM, TEMPLATE
+from kubeplug.node.pods import (
+    DEFAULT_NAMESPACE,
+    ClaimSpec,
+    ClaimUse,
+    ContainerSpec,
+    PodClaim,
+    PodSpec,
+    Role,
+    request_problem,
+)
 
 _UID = re.compile(r"[-A-Za-z0-9]{1,64}")
-_MOST_DOCUMENTS = 64
 _MOST_CONTAINERS = 1000
+# Since each use of a template copies it.
+_MOST_CLAIMS = 256
+_MOST_REQUESTS = 1024
+
+FindClaim = Callable[[str, str, str], ClaimSpec | None]
+"""From a kind, a pod's namespace as written, and a name, the claim or template in the same file."""
 
 
-def parse_pod(content: bytes, source: str) -> PodSpec:
-    """Reads a YAML file whose documents, or the items of whose one List, are a Pod and what it needs."""
-    documents = _within_limits(content, source := printable(source))
-    documents = [document for document in documents if document.value is not None] or [YamlNode(None, source)]
-    if len(documents) == 1 and (top := Section(documents[0], "")).text("kind") == "List":
-        documents = [item.node for item in top.items("items")] or documents
-    return read_manifests(documents)
-
-
-def _within_limits(content: bytes, source: str) -> list[YamlNode]:
-    documents: list[YamlNode] = []
-    values = 0
-    for document in parse_documents(content, source):
-        if len(documents) == _MOST_DOCUMENTS:
-            fix = "give one Pod and its claims"
-            raise ConfigError(f"{source}: more than the limit of {_MOST_DOCUMENTS} documents; {fix}")
-        if (values := values + _size(document)) > MAX_VALUES:
-            raise document.error("", f"the documents have more than the limit of {MAX_VALUES:,} values; use fewer")
-        documents.append(document)
-    return documents
-
-
-def _size(node: YamlNode) -> int:
-    return 1 + sum(map(_size, node.value if isinstance(node.value, list) else node.entries.values()))
-
-
-def read_manifests(documents: Sequence[YamlNode]) -> PodSpec:
-    """Reads one Pod, with the ResourceClaims, templates and DeviceClasses that it needs."""
-    claim_manifests = ClaimManifests()
-    pods = [document for document in documents if not claim_manifests.add(document)]
-    specs = [read_manifest(pod, claim_manifests) for pod in pods[:2]]
-    if len(specs) != 1:
-        place = pods[1].place if pods else documents[0].source
-        raise ConfigError(f"{place}: there are {len(pods)} Pods; give the manifest of one")
-    return specs[0]
-
-
-def read_manifest(document: YamlNode, claim_manifests: ClaimManifests | None = None) -> PodSpec:
+def read_manifest(document: YamlNode, find_claim: FindClaim = lambda *_: None) -> PodSpec:
     top = Section(document, "", ("apiVersion", "kind", "metadata", "spec"), misplaced=("containers",))
     if not top.text("kind") and top.text("apiVersion").startswith("resource.k8s.io/"):
         raise top.error("kind", "missing; add it, as in 'kind: ResourceClaim'")
     for key, expected in ("kind", "Pod"), ("apiVersion", "v1"):
         if (found := top.text(key) or expected) != expected:
-            raise top.error(key, f"expected {expected}, found {found[:80]!r}; give the manifest of one Pod")
+            raise top.error(key, f"expected {expected}, found {found[:80]!r}; if it is no Pod, give its kind")
     metadata = top.section("metadata", ("name", "namespace", "uid"))
-    spec = top.section("spec", ("containers", "initContainers", "nodeName", "resourceClaims", "resources"))
-    claims = (claim_manifests or ClaimManifests()).pod_claims(spec)
+    pod = read_pod_spec(top, metadata.name("namespace", DNS_LABEL), find_claim)
+    return replace(pod, name=metadata.name("name", DNS_SUBDOMAIN), uid=metadata.name("uid", _UID))
+
+
+def read_pod_spec(holder: Section, namespace: str, find_claim: FindClaim) -> PodSpec:
+    """Reads the `spec` of a Pod, or of a template for pods."""
+    keys = "containers", "initContainers", "nodeName", "resourceClaims", "resources", "schedulingGroup"
+    spec = holder.section("spec", keys)
+    claims = tuple(
+        replace(
+            each, spec=find_claim(TEMPLATE if each.template else CLAIM, namespace, each.template or each.claim_name)
+        )
+        for each in read_claim_entries(spec)
+    )
+    requests = sum(len(claim.spec.requests) for claim in claims if claim.spec)
+    spec.limit("resourceClaims", requests, _MOST_REQUESTS, "requests in all claims")
     if spec.section("resources").section("limits").counts():
         raise spec.error("resources", "devices belong to a container; indent this under one")
     if not spec.items("containers", _MOST_CONTAINERS):
@@ -76,12 +67,26 @@ def read_manifest(document: YamlNode, claim_manifests: ClaimManifests | None = N
                 raise item.node.error(join(item.path, "name"), f"{container.name!r} is used twice; rename one")
     return PodSpec(
         tuple(containers.values()),
-        name=metadata.name("name", DNS_SUBDOMAIN),
-        namespace=metadata.name("namespace", DNS_LABEL) or DEFAULT_NAMESPACE,
-        uid=metadata.name("uid", _UID),
+        namespace=namespace or DEFAULT_NAMESPACE,
         claims=claims,
         bound=bool(spec.text("nodeName")),
+        group=spec.section("schedulingGroup", ("podGroupName",), only=True).name("podGroupName", DNS_SUBDOMAIN),
     )
+
+
+def read_claim_entries(spec: Section) -> tuple[PodClaim, ...]:
+    """Reads the `resourceClaims` of a Pod or of a PodGroup."""
+    claims: dict[str, PodClaim] = {}
+    keys = "name", "resourceClaimName", "resourceClaimTemplateName"
+    for entry in spec.sections("resourceClaims", keys, only=True, most=_MOST_CLAIMS):
+        name = entry.required("name", DNS_LABEL)
+        claim_name, template = (entry.name(key, DNS_SUBDOMAIN) for key in keys[1:])
+        if name in claims:
+            raise entry.error("name", f"{name!r} is used twice; rename one")
+        if bool(claim_name) == bool(template):
+            raise entry.error(keys[1], f"give either this or {keys[2]}")
+        claims[name] = PodClaim(name, claim_name, template=template, place=entry.place(keys[2]))
+    return tuple(claims.values())
 
 
 def _container(item: Unread, claims: Sequence[PodClaim], *, init: bool) -> ContainerSpec:
@@ -108,7 +113,6 @@ def _use(entry: Section, claims: Sequence[PodClaim]) -> ClaimUse:
     if (claim := next((claim for claim in claims if claim.name == use.name), None)) is None:
         known = name_some([claim.name for claim in claims]) or "none"
         raise entry.error("name", f"{use.name[:80]!r} is not in spec.resourceClaims, which has {known}")
-    requests = dict.fromkeys(each.name.partition("/")[0] for each in claim.spec.requests) if claim.spec else None
-    if use.request and requests and use.request not in requests:
-        raise entry.error("request", f"the claim has no request {use.request!r}; it has {name_some(list(requests))}")
+    if problem := request_problem(claim, use):
+        raise entry.error("request", problem)
     return use

@@ -1,55 +1,78 @@
 """Turns each way of giving a pod or a request from Python into a checked spec."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import msgspec
 
 from kubeplug.config.document import YamlNode, document_from_data
+from kubeplug.config.reading import read_now
 from kubeplug.errors import ConfigError
 from kubeplug.model.grant import Claim
 from kubeplug.model.names import DNS_LABEL
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.manifests.claims import check_constraint, check_request
-from kubeplug.node.manifests.pod import read_manifest, read_manifests
+from kubeplug.node.manifests.files import parse_manifests, read_manifests
 from kubeplug.node.manifests.sections import Section, checked_name, checked_object_name
+from kubeplug.node.objects import Manifests
 from kubeplug.node.pods import DEFAULT_NAMESPACE, UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 from kubeplug.scheduling.claims import Constraint, Request
 
-PodLike = (
-    PodSpec
-    | Mapping[str, Any]
-    | str
-    | Request
-    | Claim
-    | Sequence[Request | Constraint | Claim]
-    | Sequence[Mapping[str, Any]]
-)
-"""A spec, a manifest, counts by resource, or the name of a resource of which one is wanted.
+ManifestsLike = Manifests | os.PathLike[str] | str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+"""A file's path, YAML text, a manifest, or a list of manifests."""
 
-For DRA also requests and constraints, which make a new claim; existing claims; or a Pod's and its claims' manifests.
+PodLike = ManifestsLike | PodSpec | Request | Claim | Sequence[Request | Constraint | Claim]
+"""A spec, manifests, counts by resource, or the name of a resource of which one is wanted.
+
+For DRA also requests and constraints, which make a new claim, or existing claims.
 """
 
 
-def pod_spec(pod: PodLike, name: str | None = None) -> PodSpec:
-    if isinstance(pod, str):
+def as_manifests(given: ManifestsLike) -> Manifests:
+    """Text of one line that is no YAML mapping is a file's path."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not any(map(given.count, ("\n", ": ", "{")))):
+        manifests = parse_manifests(read_now(Path(given)).data, os.fspath(given))
+    elif isinstance(given, str):
+        manifests = parse_manifests(given.encode(errors="backslashreplace"), "manifests")
+    elif isinstance(given, Mapping | list | tuple):
+        documents = [given] if isinstance(given, Mapping) else given
+        manifests = read_manifests([document_from_data(each, "pod") for each in documents if each is not None])
+    elif isinstance(given, Manifests):
+        manifests = given
+    else:
+        raise ConfigError(f"expected a file's path, YAML text, or manifests as dicts, not {type(given).__name__}")
+    claims = tuple(replace(each, spec=checked_claim(each.spec)) for each in manifests.claims)
+    return replace(manifests, pods=tuple(map(_checked_spec, manifests.pods)), claims=claims)
+
+
+def pod_manifests(pod: PodLike, name: str | None = None) -> Manifests:
+    """`name` renames the one pod."""
+    if isinstance(pod, str) and "\n" not in pod.strip():
         pod = {pod: 1}
     if isinstance(pod, Request | Claim):
         pod = [pod]
     if isinstance(pod, PodSpec):
-        pod = _checked_spec(pod)
+        manifests = Manifests(pods=[_checked_spec(pod)])
     elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Request | Constraint | Claim) for item in pod):
-        pod = _claiming_pod(pod)
-    elif isinstance(pod, list | tuple) and pod and all(isinstance(item, Mapping) for item in pod):
-        pod = _checked_spec(read_manifests([document_from_data(item, "pod") for item in pod]))
-    elif not isinstance(pod, Mapping):
-        raise ConfigError(f"a pod is a manifest or counts such as {{'example.com/gpu': 1}}, not {type(pod).__name__}")
-    elif pod.keys() & {"spec", "kind", "apiVersion", "metadata"}:
-        pod = read_manifest(document_from_data(pod, "pod"))
+        manifests = Manifests(pods=[_claiming_pod(pod)])
+    elif isinstance(pod, Mapping) and not pod.keys() & {"spec", "kind", "apiVersion", "metadata"}:
+        manifests = Manifests(pods=[PodSpec([ContainerSpec("app", _counts(pod))])])
+    elif isinstance(pod, Manifests | os.PathLike | str | Mapping) or _are_manifests(pod):
+        manifests = as_manifests(cast(ManifestsLike, pod))
     else:
-        pod = PodSpec([ContainerSpec("app", _counts(pod))])
-    return pod if name is None else replace(pod, name=checked_object_name(name, "pod"))
+        raise ConfigError(f"a pod is a manifest or counts such as {{'example.com/gpu': 1}}, not {type(pod).__name__}")
+    if name is None:
+        return manifests
+    if len(manifests.pods) != 1:
+        raise ConfigError(f"there are {len(manifests.pods)} Pods, and a name is for one; name each in its manifest")
+    return replace(manifests, pods=[replace(manifests.pods[0], name=checked_object_name(name, "pod"))])
+
+
+def _are_manifests(items: object) -> bool:
+    return isinstance(items, list | tuple) and any(items) and all(isinstance(item, Mapping | None) for item in items)
 
 
 def _counts(limits: object, path: str = "") -> dict[str, int]:

@@ -13,11 +13,11 @@ from kubeplug.errors import ConfigError
 from kubeplug.model.names import DNS_SUBDOMAIN, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.model.text import printable, truncated
+from kubeplug.node.pods import BY_CLASS
 
 T = TypeVar("T")
 
 _LONGEST_KEY = 253 + 1 + 63  # That of a resource.
-_BY_CLASS = "deviceclass.resource.kubernetes.io/"
 _NATIVE = re.compile(r"cpu|memory|ephemeral-storage|hugepages-.*|.*kubernetes\.io/.*")
 
 
@@ -35,6 +35,12 @@ class Section:
 
     def _child(self, key: str) -> YamlNode:
         return self.entries.get(key) or replace(self._node, value=None)
+
+    def has(self, key: str) -> bool:
+        return self._child(key).value is not None
+
+    def place(self, key: str) -> str:
+        return f"{self._child(key).place}: {join(self._path, key)}"
 
     def error(self, key: str, problem: str) -> ConfigError:
         return self._child(key).error(
@@ -87,11 +93,12 @@ class Section:
         """Reads `limits` or `requests`, and keeps the extended resources."""
         counts = {}
         for resource in self.entries:
-            if resource.startswith(_BY_CLASS):
-                raise self.error(resource, "this node cannot take a class as a limit; use a ResourceClaimTemplate")
-            if _NATIVE.fullmatch(resource):
+            if resource.startswith(BY_CLASS):
+                if not DNS_SUBDOMAIN.fullmatch(resource.removeprefix(BY_CLASS)):
+                    raise self.error(resource, f"expected a DeviceClass's name, as in {BY_CLASS}gpu.example.com")
+            elif _NATIVE.fullmatch(resource):
                 continue
-            if problem := resource_name_problem(resource[: _LONGEST_KEY + 1]):
+            elif problem := resource_name_problem(resource[: _LONGEST_KEY + 1]):
                 raise self.error(resource, problem)
             if (count := _whole_number(text := self.text(resource).strip())) is None:
                 raise self.error(resource, f"expected a whole number of devices, found {text[:80]!r}")

@@ -178,6 +178,8 @@ def _faults(spec: _Spec) -> Iterator[str]:
         yield f"cdiVersion {spec.cdi_version!r} is unknown; use one of {', '.join(VERSIONS)}"
     if not _KIND.fullmatch(spec.kind):
         yield f"the kind {spec.kind!r} is not of the form vendor.com/class, each starting with a letter"
+    elif min(map(len, spec.kind.split("/"))) == 1:
+        yield f"the kind {spec.kind!r} has a part of one letter, on which containerd 1.7 crashes; make it longer"
     if not spec.devices:
         yield "it has no devices"
     seen = set()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kubeplug.cluster.api import Object
 from kubeplug.model.device import Health
 from kubeplug.model.edits import Edits
 from kubeplug.node.kubelet.devicemanager.state import DeviceState
@@ -34,11 +35,17 @@ class PodRecord:
         self.syncing = True
         """The present kubelet has yet to finish its first try at this pod."""
         self.scheduled = not spec.claims
-        self.allocated: list[tuple[str, str, str]] = []
+        self.results: Sequence[Object] = ()
+        """Of its claims' allocations."""
+        self.eviction: Rejection | None = None
         self.has_sandbox = False
         self.terminating = False
         self.finished = asyncio.Event()
         """Set once a terminating pod's claims are unprepared."""
+
+    @property
+    def allocated(self) -> list[tuple[str, str, str]]:
+        return [(each["driver"], each["pool"], each["device"]) for each in self.results if not each.get("adminAccess")]
 
     @property
     def running(self) -> set[str]:
@@ -80,13 +87,14 @@ class PodRecord:
         ]
         waiting = any(container.state == "waiting" for container in containers)
         phase = Phase.FAILED if self.failed else Phase.PENDING if waiting else Phase.RUNNING
+        problem = self.problem or self.eviction
         return Pod(
             name=self.spec.name,
             namespace=self.spec.namespace,
             uid=self.spec.uid,
             phase=Phase.TERMINATING if self.terminating else phase,
-            reason=self.problem.reason if self.problem else "",
-            message=str(self.problem or ""),
+            reason=problem.reason if problem else "",
+            message=str(problem or ""),
             containers=containers,
         )
 
