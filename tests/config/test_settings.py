@@ -208,3 +208,17 @@ def test_another_tools_list_sends_the_whole_file_to_its_driver(tmp_path, key, us
         config.write_text(f'{{"{key}": [], "{other}": []}}')
         with pytest.raises(ConfigError, match=f"config.json:1: {key}: .* has no `{other}`; .*use: {use}, options"):
             load_settings(Flags(config=config))
+
+
+@pytest.mark.parametrize(
+    ("text", "resource"),
+    [
+        ("{resourceList: [{resourceName: a, selectors: {}}]}", "openshift.io/a"),
+        ("{resourceList: [{resourceName: a, selectors: {}}], resource-prefix: b.test}", "b.test/a"),
+        ("drivers: [{use: sriov, options: {resourceList: [{resourceName: a, selectors: {}}]}}]", "intel.com/a"),
+    ],
+)
+def test_the_domain_flag_is_the_prefix_of_a_file_of_the_sriov_plugin(tmp_path, text, resource):
+    (config := tmp_path / "config.json").write_text(text)
+    ((driver, _),) = load_drivers(load_settings(Flags(config=config, domain="openshift.io"))).drivers
+    assert list(driver.resources) == [resource]

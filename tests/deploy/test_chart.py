@@ -146,6 +146,19 @@ def test_privilege(values, privileged):
             " {renameByDefault: true, resources: [{name: gpu, replicas: 2}]}}}}]}",
             ("--resource=nvidia.com/gpu", "--resource=nvidia.com/gpu.shared"),
         ),
+        ("{api: dra, drivers: [intel, intel-npu, amd, rdma]}", ()),
+        ("{api: dra, drivers: [{use: amd, options: {resource_naming_strategy: mixed}}]}", ()),
+        (
+            "{api: dra, drivers: [{use: intel, options: {sharing: {timeSlicing: {resources: [{name: xe, replicas: 1,"
+            " devices: ['0xe20b'], rename: b580}]}}}}]}",
+            (),
+        ),
+        (
+            "{api: dra, drivers: [{use: sriov, options: {ResourceList: [{resourceName: a, selectors: {}},"
+            " {resourceName: B_2, resourcePrefix: b.test, selectors: {}}]}},"
+            " {use: rdma, options: {configList: [{resourceName: c, rdmaHcaMax: 1, devices: [ib0]}]}}]}",
+            (),
+        ),
     ],
 )
 @pytest.mark.parametrize("form", [str, yaml.safe_load])
@@ -154,7 +167,12 @@ def test_the_device_classes_are_those_of_kubeplug_classes(config, more, form, sa
     command = "classes", "-c", saved(chart.config), "--host-root", tmp_path, "-ojson", *more
     for item in chart.all("DeviceClass"):
         del item["metadata"]["labels"]
-    assert chart.all("DeviceClass") == json.loads(run(*KUBEPLUG, *command))["items"]
+    printed = json.loads(run(*KUBEPLUG, *command))["items"]
+    assert sorted(chart.all("DeviceClass"), key=_name) == sorted(printed, key=_name)
+
+
+def _name(item):
+    return item["metadata"]["name"]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ def test_run_reads_the_variables_of_these_values():
 @pytest.mark.parametrize(
     ("values", "names"),
     [
-        ("config: {api: dra, drivers: [nvidia, simulated]}", None),
+        ("config: {api: dra, drivers: [nvidia, intel]}", None),
+        ("config: {api: dra, drivers: [simulated]}", ["gpu.example.com"]),
         ("{config: {drivers: 'a:A'}, dra: {deviceStatus: true}}", None),
         ("{config: {api: dra, drivers: 'a:A'}, dra: {deviceStatus: false}}", None),
         ("config: {api: dra, drivers: 'a:A'}", []),
@@ -89,6 +90,34 @@ def test_a_device_plugin_gets_the_cdi_directory_only_if_it_needs_it(group, more,
     chart = Rendered(f"config: {{devices: [{{name: a, groups: [{{paths: [/dev/null], {group}}}]}}]}}\n{more}")
     assert ("/var/run/cdi" in chart.host_mounts(writable=True), "KUBEPLUG_CDI_DIR" in chart.env) == (mounted, mounted)
     assert "ClusterRole" not in chart.kinds
+
+
+DEVICE_INFO = "k8s.cni.cncf.io/devinfo/dp"
+
+
+@pytest.mark.parametrize(
+    ("config", "writable", "read_only"),
+    [
+        ("drivers: [intel-npu, rdma]", [], []),
+        ("drivers: [intel]", ["/host/run/cdi"], []),
+        ("drivers: [{use: intel, options: {restoreCdiSpecs: false, non-root: yes}}]", ["/var/run/cdi"], []),
+        ("drivers: [amd]", [], ["/host/var/lib/amd-metrics-exporter"]),
+        ("resourceList: null", [f"/host/var/run/{DEVICE_INFO}"], ["/host/proc/1/net"]),
+        ("{ConfigList: [{resourceName: a}], useCdi: true}", ["/host/run/cdi"], []),
+    ],
+)
+def test_a_vendors_driver_gets_what_it_reads_and_writes_and_no_privilege(config, writable, read_only):
+    plain, chart = Rendered(), Rendered({"config": config})
+    assert set(chart.host_mounts(writable=True)) == {*plain.host_mounts(writable=True), *writable}
+    assert set(chart.host_mounts(writable=False)) == {*plain.host_mounts(writable=False), *read_only}
+    assert (chart.container["securityContext"]["privileged"], chart.kinds) == (False, plain.kinds)
+
+
+@pytest.mark.parametrize(
+    "options", ["{allowIDs: 0x56a0}", "{exclude: [0x56a0]}", "{resourceList: [{selectors: {devices: [0010]}}]}"]
+)
+def test_an_id_in_a_list_that_helm_takes_for_a_number_is_refused(options):
+    assert "put it in quotes" in refusal(f"config: {{drivers: [{{use: intel, options: {options}}}]}}")
 
 
 def test_printed_classes_become_objects_of_the_release_in_any_form(printed):

@@ -46,7 +46,7 @@ kubeletRoot: /var/lib/kubelet # The kubelet's --root-dir.
 pluginDirectory: /var/lib/kubelet/device-plugins # Needed under DRA too. Stays here when --root-dir moves.
 cdiDirectory: /var/run/cdi # One of the container runtime's cdi_spec_dirs.
 # Mounts that for a device plugin whose driver gives hooks, mount options or owners, which go by CDI.
-# DRA, and a config with uid, gid, mode or supplementalGroups, get it anyway.
+# DRA, and a config with uid, gid, mode, supplementalGroups or nonRoot, get it anyway.
 mountCdiDirectory: false
 hostPaths: [] # Those that the config's paths need besides /dev and /sys. Mounted read-only.
 
@@ -68,7 +68,7 @@ dra:
   # What `kubeplug classes` prints for a driver of your own (--set-file dra.classes=FILE), or a list of DeviceClasses.
   # Each replaces the chart's own of that name.
   classes: []
-  # Lets the pods write what a driver reports to claims' status.devices. Unset, only with a driver of your own.
+  # Lets the pods write what a driver reports to claims' status.devices. Unset, only with `simulated` or a driver of your own.
   deviceStatus:
   # Describes its devices to each container in a file, as KubeVirt reads it.
   deviceMetadata: false

@@ -128,12 +128,12 @@ async def _declared(
 
 def _served(drivers: Sequence[Driver], resources: Sequence[str]) -> set[tuple[str, str]]:
     """Returns pairs of a driver's name and a resource."""
-    from kubeplug.drivers.host import Host
+    from kubeplug.config.drivers import named_resources
     from kubeplug.plugin.discover_once import discover_once
 
     # Classes are for the whole cluster, so what a config names counts whether or not this machine has it.
-    served = {(driver.name, name) for driver in drivers if isinstance(driver, Host) for name in driver.resources}
-    others = [driver for driver in drivers if not isinstance(driver, Host)]
+    served = {(driver.name, name) for driver in drivers for name in named_resources(driver) or ()}
+    others = [driver for driver in drivers if named_resources(driver) is None or driver.keeps_resource_classes]
     if (found := run_until_signalled(discover_once((driver, Api.DRA) for driver in others))) is None:
         raise click.Abort
     served |= {(driver.name, device.resource) for driver, device in found.devices}

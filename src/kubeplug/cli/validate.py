@@ -116,12 +116,12 @@ def _check(flags: Flags, options: Mapping[str, Any], report: _Report) -> None:
 
 def _named_resources(driver: Driver) -> list[str]:
     """Returns the resources that a built-in driver's options decide. Others are known only from the hardware."""
-    from kubeplug.drivers.host import Host
+    from kubeplug.config.drivers import named_resources
     from kubeplug.drivers.nvidia import Nvidia
     from kubeplug.drivers.simulated import Simulated
 
-    if isinstance(driver, Host):
-        return list(driver.resources)
+    if (named := named_resources(driver)) is not None:
+        return named
     if isinstance(driver, Simulated):
         return [driver.options.resource]
     if not isinstance(driver, Nvidia):

@@ -127,6 +127,12 @@ def _instantiate(entry: DriverEntry, host_root: Path, hardware_libraries: bool =
     return driver
 
 
+def named_resources(driver: Driver) -> list[str] | None:
+    """Returns the resources that a built-in driver's options name, or None if only the hardware tells them."""
+    is_built_in = any(cls.__module__.startswith("kubeplug.drivers.") for cls in type(driver).__mro__)
+    return list(driver.resources) if is_built_in and hasattr(driver, "resources") else None
+
+
 def recipe_of(driver: Driver) -> object:
     """Returns JSON data from which `driver_from_recipe` makes the driver again, or None if no config made it."""
     return getattr(driver, _RECIPE, None)

@@ -239,6 +239,9 @@ def _with_nvidia_defaults(entry: DriverEntry) -> DriverEntry:
 
 
 def _with_domain(entry: DriverEntry, domain: YamlNode | None) -> DriverEntry:
-    if entry.use != HOST_DRIVER or domain is None or not isinstance(entry.options.value, dict):
+    """The SR-IOV operator's files leave their prefix to a flag, which for us is --domain."""
+    is_sriov_file = entry.use == "sriov" and not entry.options_path
+    key = "domain" if entry.use == HOST_DRIVER else "resourcePrefix" if is_sriov_file else None
+    if not (key and domain and isinstance(entry.options.value, dict)) or fold(key) in map(fold, entry.options.value):
         return entry
-    return replace(entry, options=replace(entry.options, value={"domain": domain} | entry.options.value))
+    return replace(entry, options=replace(entry.options, value={key: domain} | entry.options.value))

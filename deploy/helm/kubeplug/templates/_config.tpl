@@ -25,10 +25,10 @@
 {{- end -}}
 {{- end -}}
 
-{{/* Takes a config's keys. Gives text if they list devices or drivers, or are in NVIDIA's format. */}}
+{{/* Takes a config's keys. Gives text if they list devices or drivers, or are in another tool's format. */}}
 {{- define "kubeplug.saysWhatToServe" -}}
 {{- $read := include "kubeplug.mappings" (list .) | fromJsonArray | first -}}
-{{- if or (pick $read "device" "devices" "drivers" "map" "name") (include "kubeplug.isNvidiaFormat" $read) }}true{{ end -}}
+{{- if or (pick $read "device" "devices" "drivers" "map" "name") (include "kubeplug.driverOfFormat" $read) }}true{{ end -}}
 {{- end -}}
 
 {{- define "kubeplug.configData" -}}
@@ -46,10 +46,13 @@
   {{- end -}}
 {{- else if kindIs "slice" $value -}}
   {{- range $index, $item := $value -}}
-    {{- include "kubeplug.requireQuotedIds" (list (printf "%s[%d]" $path $index) "" $item) -}}
+    {{- include "kubeplug.requireQuotedIds" (list (printf "%s[%d]" $path $index) $key $item) -}}
   {{- end -}}
 {{- else if not (or (kindIs "string" $value) (kindIs "invalid" $value)) -}}
-  {{- if has $key (list "vendor" "product" "device" "class" "serial" "mode" "name" "domain") -}}
+  {{- $ids := list "vendor" "product" "device" "class" "serial" "mode" "name" "domain" "vendors" "deviceids" "allowids" "denyids" "extraids" "pkeys" -}}
+  {{- /* Among a GPU's `devices`, a small number is an index or a count. */ -}}
+  {{- $isId := and (has $key (list "devices" "exclude")) (or (gt (float64 $value) 255.0) (contains ".selectors" (lower $path))) -}}
+  {{- if or $isId (has (regexReplaceAll "[-_]" $key "") $ids) -}}
     {{- fail (printf "%s: Helm has read this as %s, which may not be what you typed; put it in quotes, or use --set-string, or pass the whole file with --set-file config=FILE" $path (toJson $value)) -}}
   {{- end -}}
 {{- end -}}

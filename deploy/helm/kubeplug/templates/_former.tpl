@@ -55,6 +55,6 @@ DaemonSets were made for. "*" stands for drivers that are not built in, whose na
 
 {{/* Takes a DRA driver's name, and gives its kind: the reverse of the kubeplug.offer templates. */}}
 {{- define "kubeplug.driverKind" -}}
-{{- $builtIn := dict "gpu.nvidia.com" "nvidia" "gpu.example.com" "simulated" -}}
+{{- $builtIn := dict "gpu.nvidia.com" "nvidia" "gpu.intel.com" "intel" "npu.intel.com" "intel-npu" "gpu.amd.com" "amd" "sriov.devic.es" "sriov" "rdma.devic.es" "rdma" "gpu.example.com" "simulated" -}}
 {{- get $builtIn . | default (hasPrefix "host." . | ternary "host" "custom") -}}
 {{- end -}}

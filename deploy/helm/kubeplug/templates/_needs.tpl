@@ -2,12 +2,15 @@
 Reads from the config only what decides the release's objects, and gives it as JSON. Helm cannot run kubeplug's loader,
 and no other value says these things. The chart's tests compare the two. Every other key is kubeplug's to judge.
   devicePlugin, dra        the APIs that the config uses
-  host, nvidia, simulated  the built-in drivers in use, former ones too
+  host, nvidia, intel...   the built-in drivers in use, former ones too
+  seesHost                 some driver reads the node's /dev and /sys
+  driverCdi                a driver writes CDI specs of its own, under the host root
   custom                   a driver is not built in, so the chart knows neither its name nor its resources
   customWithoutClass       such a driver uses DRA, and no value names its resources or its classes
   formerDrivers            the DRA drivers that the config no longer has, which answer until their last claim ends
   draDrivers               those and the config's, by name, with "*" for any that is not built in
   classes                  the drivers of each resource that is served through DRA
+  declaredClasses          the specs of the classes that built-in drivers declare besides, by name
   events                   the pods write Events
   cdi                      the pods write CDI specs, also as device plugins
   namedConfigs             a label of each Node chooses the config
@@ -15,7 +18,7 @@ and no other value says these things. The chart's tests compare the two. Every o
   priorityClasses          those of Kubernetes' own that the pods have
 */}}
 {{- define "kubeplug.needs" -}}
-{{- $needs := dict "draDrivers" list "classes" dict "events" (.Values.events).enabled "cdi" .Values.mountCdiDirectory -}}
+{{- $needs := dict "draDrivers" list "classes" dict "declaredClasses" dict "events" (.Values.events).enabled "cdi" .Values.mountCdiDirectory -}}
 {{- $_ := set $needs "priorityClasses" (regexFindAll "^system-.*" (.Values.priorityClassName | default "") 1 | default list) -}}
 {{- $_ := set $needs "namedConfigs" (include "kubeplug.hasNamedConfigs" . | empty | not) -}}
 {{- $needs = merge $needs (include "kubeplug.mpsNeeds" . | fromJson) -}}
@@ -23,14 +26,18 @@ and no other value says these things. The chart's tests compare the two. Every o
 {{- range include "kubeplug.drivers" . | fromJsonArray -}}
   {{- $api := toString .api | lower -}}
   {{- if not (has $api (list "device-plugin" "dra")) }}{{ fail (printf "%s: api is %q; use device-plugin or dra" $.ConfigKey $api) }}{{ end -}}
-  {{- $builtIn := has .use (list "host" "nvidia" "simulated") -}}
+  {{- $builtIn := has .use (list "host" "nvidia" "intel" "intel-npu" "amd" "sriov" "rdma" "simulated") -}}
   {{- $_ := set $needs ($builtIn | ternary .use "custom") true -}}
   {{- $_ := set $needs (eq $api "dra" | ternary "dra" "devicePlugin") true -}}
   {{- if eq .use "host" }}{{ include "kubeplug.requireVisiblePaths" (list .options $.Values.hostPaths $.ConfigKey) }}{{ end -}}
   {{- if and (eq .use "host") (include "kubeplug.setsOwnership" .options) }}{{ $_ := set $needs "cdi" true }}{{ end -}}
+  {{- if and $builtIn (include "kubeplug.isOn" .options.nonroot) }}{{ $_ := set $needs "cdi" true }}{{ end -}}
+  {{- $restoresSpecs := and (eq .use "intel") (include "kubeplug.isOn" (dig "restorecdispecs" true .options | toString | replace "<nil>" "true")) -}}
+  {{- if or $restoresSpecs (and $builtIn (include "kubeplug.isOn" .options.usecdi)) }}{{ $_ := set $needs "driverCdi" true }}{{ end -}}
   {{- if and (eq $api "dra") $builtIn -}}
     {{- $offer := include (print "kubeplug.offer." .use) (set .options "ConfigKey" $.ConfigKey) | fromJson -}}
     {{- $_ := set $needs "draDrivers" (append $needs.draDrivers $offer.driver | uniq) -}}
+    {{- $_ := merge $needs.declaredClasses ($offer.classes | default dict) -}}
     {{- range $offer.resources }}{{ $served = append $served (dict "driver" $offer.driver "resource" .) }}{{ end -}}
   {{- else if eq $api "dra" -}}
     {{- $_ := set $needs "customWithoutClass" (not (or $.Values.dra.extraResources $.Values.dra.classes)) -}}
@@ -47,6 +54,7 @@ and no other value says these things. The chart's tests compare the two. Every o
   {{- end -}}
 {{- end -}}
 {{- $_ := set $needs "formerDrivers" $former -}}
+{{- $_ := set $needs "seesHost" (pick $needs "host" "nvidia" "intel" "intel-npu" "amd" "sriov" "rdma" "custom" | empty | not) -}}
 {{- /* Sorted, so that a driver which becomes a former one does not change the pod. */ -}}
 {{- $_ := set $needs "draDrivers" (concat $needs.draDrivers $former | sortAlpha) -}}
 {{- range $served -}}
@@ -69,11 +77,12 @@ and no other value says these things. The chart's tests compare the two. Every o
 {{- $api := $config.api | default "device-plugin" -}}
 {{- $devices := $config.devices | default $config.device -}}
 {{- $hostApi := "" }}{{ $drivers := list -}}
-{{- if include "kubeplug.isNvidiaFormat" $config -}}
+{{- with include "kubeplug.driverOfFormat" $config -}}
   {{- if $config.api -}}
-    {{- fail (print .ConfigKey ": this is NVIDIA's format, which has no `api`; put its settings under drivers: [{use: nvidia, options: ...}]") -}}
+    {{- $tool := get (dict "nvidia" "NVIDIA's" "sriov" "the SR-IOV plugin's" "rdma" "the RDMA plugin's") . -}}
+    {{- fail (printf "%s: this is %s format, which has no `api`; put its settings under drivers: [{use: %s, options: ...}]" $.ConfigKey $tool .) -}}
   {{- end -}}
-  {{- $drivers = list (dict "use" "nvidia" "api" $api "options" $config) -}}
+  {{- $drivers = list (dict "use" . "api" $api "options" $config) -}}
 {{- end -}}
 {{- range include "kubeplug.mappings" (list $config.drivers "use") | fromJsonArray -}}
   {{- $options := include "kubeplug.mappings" (list .options) | fromJsonArray | first | default dict -}}
@@ -95,12 +104,18 @@ and no other value says these things. The chart's tests compare the two. Every o
 {{- toJson $drivers -}}
 {{- end -}}
 
-{{/* Takes the config's top level. Gives text if it is a file of NVIDIA's plugin, which may lack `version`. */}}
-{{- define "kubeplug.isNvidiaFormat" -}}
-{{- if hasKey . "version" }}true{{ end -}}
+{{/* Takes the config's top level. If it is another tool's file, gives the driver that it goes to. NVIDIA's may lack `version`. */}}
+{{- define "kubeplug.driverOfFormat" -}}
+{{- $use := hasKey . "version" | ternary "nvidia" "" -}}
 {{- range pick . "flags" "sharing" "imex" "exclude" -}}
-  {{- if not (has (toJson .) (list "null" "{}" "[]" `""`)) }}true{{ end -}}
+  {{- if not (has (toJson .) (list "null" "{}" "[]" `""`)) }}{{ $use = "nvidia" }}{{ end -}}
 {{- end -}}
+{{- hasKey . "resourcelist" | ternary "sriov" (hasKey . "configlist" | ternary "rdma" $use) -}}
+{{- end -}}
+
+{{/* Gives text if kubeplug reads a switch's value as true. */}}
+{{- define "kubeplug.isOn" -}}
+{{- if has (toString . | lower) (list "true" "t" "yes" "on" "1") }}true{{ end -}}
 {{- end -}}
 
 {{/*
@@ -123,36 +138,6 @@ kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '
 {{- toJson $items -}}
 {{- end -}}
 
-{{/* Each takes a built-in driver's options, with ConfigKey, and gives its name and its resources. */}}
-{{- define "kubeplug.offer.host" -}}
-{{- $resources := list -}}
-{{- range include "kubeplug.mappings" (list .devices) | fromJsonArray -}}
-  {{- if not (kindIs "string" .name) -}}
-    {{- fail (printf "%s: a device's name is %s; give each device a name, and put it in quotes" $.ConfigKey (toJson .name)) -}}
-  {{- end -}}
-  {{- $resources = append $resources (print $.domain "/" .name) -}}
-{{- end -}}
-{{- toJson (dict "driver" (print "host." (regexReplaceAll "^[-.]+" (trunc -58 .domain) "")) "resources" $resources) -}}
-{{- end -}}
-
-{{- define "kubeplug.offer.simulated" -}}
-{{- toJson (dict "driver" "gpu.example.com" "resources" (list (.resource | default "example.com/gpu"))) -}}
-{{- end -}}
-
-{{- define "kubeplug.offer.nvidia" -}}
-{{- $resources := list "nvidia.com/gpu" -}}
-{{- range include "kubeplug.mappings" (list .sharing) | fromJsonArray -}}
-  {{- range $slicing := include "kubeplug.mappings" (list (.mps | default .timeslicing)) | fromJsonArray -}}
-    {{- range include "kubeplug.mappings" (list $slicing.resources) | fromJsonArray -}}
-      {{- $renamed := has (toString $slicing.renamebydefault | lower) (list "true" "yes" "on" "1") -}}
-      {{- $name := .rename | default (print .name (and $renamed (gt (int .replicas) 1) | ternary ".shared" "")) | toString -}}
-      {{- $resources = append $resources (contains "/" $name | ternary $name (print "nvidia.com/" $name)) -}}
-    {{- end -}}
-  {{- end -}}
-{{- end -}}
-{{- toJson (dict "driver" "gpu.nvidia.com" "resources" $resources) -}}
-{{- end -}}
-
 {{/* Takes the host driver's options. Gives text if they ask for what only CDI can carry. */}}
 {{- define "kubeplug.setsOwnership" -}}
 {{- range include "kubeplug.mappings" (list .devices) | fromJsonArray -}}
@@ -164,11 +149,11 @@ kubeplug reads them: one value is a list of one, and keys ignore case, '-' and '
 {{- end -}}
 {{- end -}}
 
-{{/* Takes the root context. Gives text if the pods may write claims' status.devices, which no built-in driver does. */}}
+{{/* Takes the root context. Gives text if the pods may write claims' status.devices, which of the built-in drivers only `simulated` does. */}}
 {{- define "kubeplug.writesDeviceStatus" -}}
 {{- $drivers := (include "kubeplug.sharedNeeds" . | fromJson).draDrivers }}{{ $wanted := .Values.dra.deviceStatus -}}
 {{- if not (kindIs "bool" $wanted) -}}
-  {{- range $drivers }}{{ $wanted = or $wanted (eq (include "kubeplug.driverKind" .) "custom") }}{{ end -}}
+  {{- range $drivers }}{{ $wanted = or $wanted (has (include "kubeplug.driverKind" .) (list "custom" "simulated")) }}{{ end -}}
 {{- end -}}
 {{- if and $drivers $wanted }}true{{ end -}}
 {{- end -}}

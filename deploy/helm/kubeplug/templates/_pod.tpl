@@ -55,7 +55,7 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
   mountPath: {{ print "/host" (include "kubeplug.mpsRoot" .) | quote }}
   type: DirectoryOrCreate
 {{- end }}
-{{- else if or $needs.host $needs.custom }}
+{{- else if $needs.seesHost }}
 {{- range $index, $path := concat (list "/dev" "/sys") (.Values.hostPaths | default list) | uniq }}
 - name: host-{{ $index }}
   hostPath: {{ clean $path | quote }}
@@ -65,6 +65,30 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
   recursiveReadOnly: IfPossible
   {{- end }}
 {{- end }}
+{{- if $needs.driverCdi }}
+- name: driver-cdi
+  hostPath: {{ clean .Values.cdiDirectory | quote }}
+  mountPath: /host/run/cdi
+  type: DirectoryOrCreate
+{{- end }}
+{{- if $needs.amd }}
+- name: amd-exporter
+  hostPath: /var/lib/amd-metrics-exporter
+  mountPath: /host/var/lib/amd-metrics-exporter
+  readOnly: true
+  type: DirectoryOrCreate
+{{- end }}
+{{- if $needs.sriov }}
+{{- /* The node's routes, and no more of its /proc. */}}
+- {name: routes, hostPath: /proc/1/net, mountPath: /host/proc/1/net, readOnly: true}
+{{- end }}
+{{- end }}
+{{- if $needs.sriov }}
+{{- /* In the node's own root, /var/run leads to /run. */}}
+- name: device-info
+  hostPath: /var/run/k8s.cni.cncf.io/devinfo/dp
+  mountPath: /host{{ $needs.nvidia | empty | ternary "/var/run" "/run" }}/k8s.cni.cncf.io/devinfo/dp
+  type: DirectoryOrCreate
 {{- end }}
 {{- end -}}
 
@@ -98,7 +122,7 @@ imagePullPolicy: {{ .pullPolicy | default "IfNotPresent" }}
 {{- with .Values.logLevel }}
 - {name: KUBEPLUG_LOG_LEVEL, value: {{ . }}}
 {{- end }}
-{{- if or $needs.host $needs.nvidia $needs.custom }}
+{{- if $needs.seesHost }}
 - {name: KUBEPLUG_HOST_ROOT, value: /host}
 {{- end }}
 - {name: KUBEPLUG_KUBELET_ROOT, value: {{ clean .Values.kubeletRoot | quote }}}

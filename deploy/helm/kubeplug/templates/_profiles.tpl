@@ -53,10 +53,11 @@ Its context is like the root's, with the profile's values laid over .Values, and
 {{- define "kubeplug.sharedNeeds" -}}
 {{- $all := dict "classes" dict "draDrivers" list "formerDrivers" list "priorityClasses" list -}}
 {{- range include "kubeplug.eachProfile" (list . "kubeplug.needsItem") | fromYamlArray -}}
-  {{- range $key, $value := omit . "classes" -}}
+  {{- range $key, $value := omit . "classes" "declaredClasses" -}}
     {{- if kindIs "slice" $value }}{{ $value = concat (get $all $key) $value | uniq | sortAlpha }}{{ end -}}
     {{- if $value }}{{ $_ := set $all $key $value }}{{ end -}}
   {{- end -}}
+  {{- $_ := set $all "declaredClasses" (merge ($all.declaredClasses | default dict) .declaredClasses) -}}
   {{- range $resource, $drivers := .dra | default false | ternary .classes dict -}}
     {{- $_ := set $all.classes $resource (concat (get $all.classes $resource | default list) $drivers | uniq | sortAlpha) -}}
   {{- end -}}

@@ -3,7 +3,6 @@
 {{- define "kubeplug.daemonSet" -}}
 {{- $needs := .Needs -}}
 {{- $hostMounts := include "kubeplug.hostMounts" . | fromYamlArray -}}
-{{- $seesHost := or $needs.host $needs.nvidia $needs.custom -}}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) -}}
 {{- if .Values.files }}{{ $_ := set $annotations "checksum/files" (toJson .Values.files | sha256sum) }}{{ end -}}
 {{- if .Values.restartOnConfigChange -}}
@@ -76,7 +75,7 @@ spec:
             {{- range $hostMounts }}
             - {{ merge (omit . "hostPath" "type") (dict "mountPath" .hostPath) | toYaml | indent 14 | trim }}
             {{- end }}
-            {{- if and $seesHost (not $needs.nvidia) }}
+            {{- if and $needs.seesHost (not $needs.nvidia) }}
             {{- /* Where the runtime cannot make a mount read-only recursively, these would be writable. */}}
             - {name: mask, mountPath: /host/dev/shm, readOnly: true}
             - {name: mask, mountPath: /host/sys/fs, readOnly: true}
@@ -98,7 +97,7 @@ spec:
         - name: {{ .name }}
           hostPath: {path: {{ quote .hostPath }}, type: {{ .type | default "Directory" }}}
         {{- end }}
-        {{- if and $seesHost (not $needs.nvidia) }}
+        {{- if and $needs.seesHost (not $needs.nvidia) }}
         - name: mask
           emptyDir: {}
         {{- end }}

@@ -23,12 +23,11 @@
     {{- $classes = append $classes (dict "name" $name "spec" $spec "resource" $resource "drivers" $drivers) -}}
   {{- end -}}
 {{- end -}}
-{{- /* The one class that a built-in driver declares beside those of its resources. */ -}}
-{{- $servesNvidia := has "gpu.nvidia.com" (get $needs.classes "nvidia.com/gpu" | default list) -}}
-{{- if and $servesNvidia (not (hasKey $given "mig.nvidia.com")) (not (hasKey $needs.classes "nvidia.com/mig")) -}}
-  {{- $isMig := `device.driver == "gpu.nvidia.com" && "type" in device.attributes["gpu.nvidia.com"] && device.attributes["gpu.nvidia.com"]["type"] == "mig"` -}}
-  {{- $spec := dict "selectors" (list (dict "cel" (dict "expression" $isMig))) -}}
-  {{- $classes = append $classes (dict "name" "mig.nvidia.com" "spec" $spec "usesAny" true) -}}
+{{- $taken := dict }}{{ $extended := list -}}
+{{- range $classes }}{{ $_ := set $taken .name true }}{{ $extended = append $extended .spec.extendedResourceName }}{{ end -}}
+{{- range $name, $spec := $needs.declaredClasses -}}
+  {{- if or (not (include "kubeplug.hasExtendedResources" $)) (has $spec.extendedResourceName $extended) }}{{ $spec = omit $spec "extendedResourceName" }}{{ end -}}
+  {{- if not (hasKey $taken $name) }}{{ $classes = append $classes (dict "name" $name "spec" $spec "usesAny" true) }}{{ end -}}
 {{- end -}}
 {{- /* The aliases of one parent chart share .Release and nothing else. */ -}}
 {{- if not (hasKey .Release "kubeplugClasses") }}{{ $_ := set .Release "kubeplugClasses" dict }}{{ end -}}
