@@ -370,6 +370,31 @@ def test_a_manifest_written_for_generic_device_plugin_works_with_our_image(clust
         assert 'generic_device_plugin_devices{resource="swap.test/tun"} 2' in release.get("/metrics")
 
 
+_USES_THE_NODES_FILES = """
+import pathlib, sys
+from kubeplug import linux
+for directory in "/var/run/k8s.cni.cncf.io/devinfo/dp", "/run/cdi":
+    pathlib.Path(linux.locate(directory, pathlib.Path("/host")), sys.argv[1]).touch()
+print(open("/host/proc/1/net/route").read(), end="")
+"""
+
+
+def test_one_release_for_a_mixed_fleet_is_ready_on_a_node_with_none_of_the_hardware(cluster):
+    sriov = {"use": "sriov", "options": {"resourceList": [{"resourceName": "vf", "selectors": {"vendors": ["15b3"]}}]}}
+    drivers, quick = ["intel", "intel-npu", "amd", "rdma", sriov], {"validation": {"enabled": False}}
+
+    def uses_the_nodes_files(name):
+        routes = release.on_pod("exec", "--", "python3", "-c", _USES_THE_NODES_FILES, name)
+        assert routes == cluster.lab("exec", "cat", "/proc/net/route").stdout
+        cluster.lab("exec", "rm", f"/run/k8s.cni.cncf.io/devinfo/dp/{name}", f"/run/cdi/{name}")
+
+    with installed(cluster, {"config": {"drivers": drivers}, **quick}) as release:
+        uses_the_nodes_files("unprivileged")
+        release.apply("upgrade", {"config": {"drivers": [*drivers, "nvidia"]}, **quick})
+        uses_the_nodes_files("beside-nvidia")
+        assert "this node has no NVIDIA GPU" in release.on_pod("exec", "--", "kubeplug", "status", "-o", "json")
+
+
 def test_the_nvidia_driver_loads_the_nodes_own_nvml_beside_a_driver_from_a_file(cluster, tmp_path):
     machine = standin.Machine(tmp_path / "driver", standin.build(tmp_path)).add_gpus(2)
     code = "import kubeplug\nclass Own(kubeplug.Driver):\n  name = 'helm.test'\n  def discover(self):\n"
