@@ -90,7 +90,6 @@ class Amd(Driver[AmdOptions, GpuConfig]):
             yield Note("this node has no AMD GPU")
             return
         topology, cards = kfd.Topology(sysfs), []
-        self._poller.follow({f"{kfd.TOPOLOGY}/{kfd.GENERATION}": topology.generation})
         finder = CardFinder(sysfs, topology, self._product_names, firmware=self.options.firmware)
         for card in finder.find(list(functions.values())):
             if isinstance(card, Note):
@@ -99,6 +98,9 @@ class Amd(Driver[AmdOptions, GpuConfig]):
                 cards.append(card)
                 is_judged = self.options.pulse != 0
                 yield card, self._kernel.problem(functions[card.address], card, topology) if is_judged else None
+        # Only partitions come without a uevent, so a node with plain, finished cards need not wake to poll.
+        is_settled = sum(bool(card.gpus[0].kfd and not card.mode) for card in cards) == len(functions)
+        self._poller.follow({} if is_settled else {f"{kfd.TOPOLOGY}/{kfd.GENERATION}": topology.generation})
         if self.served_through is not Api.DRA and self._closeness_of != (topology.generation, cards):
             with linux.Unreadable():  # Links cost only the preference, and are tried again.
                 card_of = {gpu.id: card.address for card in cards for gpu in card.gpus}
