@@ -2,6 +2,9 @@ import subprocess
 
 import pytest
 
+from kubeplug.config.drivers import named_resources
+from kubeplug.drivers.amd import Amd
+from tests.drivers.amd.findings import GPU, shared
 from tests.drivers.amd.machines import MI210, MI300X
 from tests.support.processes import KUBEPLUG
 
@@ -21,15 +24,20 @@ def test_flags_keep_their_spelling_and_a_device_id_needs_no_quotes(host, tmp_pat
     assert ("simd-count" in printed.stdout, "cu-count" in printed.stdout) == (True, False)
 
 
+def test_a_bad_value_names_its_line_and_the_fix(host, tmp_path):
+    printed = devices(host, tmp_path, "{resource_naming_strategy: bogus}")
+    assert printed.returncode == 2
+    assert "config.yaml:3: drivers[0].options.resource_naming_strategy: expected one of mixed, single" in printed.stderr
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "resources"),
     [
-        ("{resource_naming_strategy: bogus}", "resource_naming_strategy: expected one of mixed, single"),
-        ("{sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2, devices: 0x740f}]}}}", "as in [0x740f]"),
+        ({}, [GPU]),
+        ({"sharing": shared({"rename": "mi210", "devices": ("MI210",)})}, [GPU, "amd.com/mi210"]),
+        ({"sharing": shared({"replicas": 2}, rename_by_default=True)}, [f"{GPU}.shared"]),
+        ({"resource_naming_strategy": "mixed"}, None),
     ],
 )
-def test_a_bad_value_names_its_line_and_the_fix(host, tmp_path, options, message):
-    printed = devices(host, tmp_path, options)
-    assert printed.returncode == 2
-    assert "config.yaml:3: " in printed.stderr
-    assert message in printed.stderr
+def test_the_options_name_the_resources_unless_the_modes_do(options, resources):
+    assert named_resources(Amd(**options)) == resources

@@ -30,6 +30,17 @@ def names(card: Card, gpu: Gpu) -> list[str]:
     ]
 
 
+def named_resources(options: AmdOptions) -> list[str]:
+    """Returns what sharing can make of `RESOURCE`."""
+    sharing, found = options.sharing.in_use, {}
+    for entry in sharing.resources if sharing else ():
+        if sharing and entry.name in (RESOURCE, "gpu"):
+            found[sharing.resource_of(entry, RESOURCE)] = None
+            if entry.devices == "all":
+                return list(found)
+    return list({RESOURCE: None} | found)
+
+
 def modes(cards: Sequence[Card]) -> list[str]:
     return sorted({card.mode for card in cards if card.mode})
 

@@ -35,6 +35,13 @@ class Amd(Driver[AmdOptions, GpuConfig]):
         """Each GPU's card, and the cards' costs."""
         self._closeness_of: object = None
 
+    @property
+    def resources(self) -> list[str]:
+        """Those of the config, whether or not they have devices now."""
+        if self.options.resource_naming_strategy == "mixed":
+            raise AttributeError("with resourceNamingStrategy mixed, only a node can tell its resources")
+        return devices.named_resources(self.options)
+
     @cached_property
     def _watch(self) -> CardWatch:
         return CardWatch(self.host_root, self.state_directory)

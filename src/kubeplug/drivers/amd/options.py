@@ -6,8 +6,6 @@ from msgspec import Meta, Struct
 
 from kubeplug.drivers.drm import DrmOptions
 
-_LEAST_DEVICE_ID = 1000
-
 
 class AmdOptions(DrmOptions, frozen=True, rename="camel"):
     resource_naming_strategy: Literal["single", "mixed"] = "single"
@@ -28,15 +26,6 @@ class AmdOptions(DrmOptions, frozen=True, rename="camel"):
     compute_partitioning_supported: bool = True
     memory_partitioning_supported: bool = True
     firmware: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for number, entry in enumerate(self.sharing.in_use.resources if self.sharing.in_use else ()):
-            if isinstance(count := entry.devices, int) and count >= _LEAST_DEVICE_ID:
-                raise ValueError(
-                    f"sharing.timeSlicing.resources[{number}].devices: a number alone is a count, here of {count}; "
-                    "put a PCI device ID in a list, as in [0x740f]"
-                )
 
 
 class GpuConfig(Struct, frozen=True, rename="camel"):
