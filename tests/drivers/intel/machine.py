@@ -35,3 +35,8 @@ def sysfs(address, path=""):
 
 def nodes(edits):
     return [node.host_path for node in edits.nodes]
+
+
+def add_npu(machine):
+    machine.insert("0000:00:0b.0", "8086:643e", "intel_vpu")
+    machine.add_node("0000:00:0b.0", "accel", "accel/accel0", (261, 0))

@@ -91,7 +91,17 @@ class Survey:
             return health.firmware_problem(function) or f"{function.driver} has given it no DRM card"
         if not self._for_claims:
             return f"{function.driver} has it; offer it under DRA, or with the host driver's `pci`"
-        return None if function.vfio_nodes else f"{function.driver} has it, but its nodes are not in /dev/vfio"
+        if not function.vfio_nodes:
+            return f"{function.driver} has it, but its nodes are not in /dev/vfio"
+        gpus = [member for member in self._group(function) if member.matches(vendor=VENDOR, pci_class="03")]
+        if gpus and gpus[0].address != function.address:
+            return f"it is in the IOMMU group of {gpus[0].address}, so goes to whoever gets that"
+        return None
+
+    def _group(self, function: linux.PciFunction) -> list[linux.PciFunction]:
+        """Returns all that can be opened through the node of its IOMMU group."""
+        members = [] if function.iommu_group is None else self._sysfs.iommu_group(function.iommu_group)
+        return [member for member in members if member.is_vfio] or [function]
 
     def _card(self, function: linux.PciFunction, minor: str, resource: str, nodes: list[str]) -> Iterator[Card | Note]:
         options, mei = self._options, self._mei_nodes(function)
@@ -124,6 +134,7 @@ class Survey:
         own = [node for name in function.names("vfio-dev") if self._sysfs.file(node := f"/dev/vfio/devices/{name}")]
         edits = Edits(nodes=device_nodes(dict.fromkeys([*function.vfio_nodes, *own]), self._options))
         device = _as_gpu(function, describe(function, f"{DOMAIN}/vfio", edits, None))  # Its guest resets it at will.
+        device = replace(device, hardware=[member.hardware for member in self._group(function)])
         return Card(_with_capacity(device, 0), "", _model_names(function))
 
     def _mei_nodes(self, function: linux.PciFunction) -> list[str]:
