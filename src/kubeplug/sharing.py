@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
@@ -62,10 +62,20 @@ class SharedResource(Struct, frozen=True, rename="camel"):
             raise ValueError("devices: give 'all', a count from 1, or a list such as [0]")
 
 
+if TYPE_CHECKING:
+    _Entry = SharedResource  # So that a driver's `TimeSlicing` may have entries of its own.
+else:
+
+    class _Entry(SharedResource, frozen=True):
+        """A large number is no count but a name, such as the PCI device ID `0x56a0`, which would else take all."""
+
+        devices: Literal["all"] | Annotated[int, Meta(le=256)] | tuple[str, ...] = "all"
+
+
 class TimeSlicing(Struct, frozen=True, rename="camel"):
     key: ClassVar[str] = "sharing.timeSlicing"
 
-    resources: Annotated[tuple[SharedResource, ...], Meta(min_length=1, max_length=1000)]
+    resources: Annotated[tuple[_Entry, ...], Meta(min_length=1, max_length=1000)]
     rename_by_default: bool = False
     fail_requests_greater_than_one: bool = False
 

@@ -86,6 +86,8 @@ class Device:
     """
     hotplug: bool = False
     """Device plugin: its nodes may come back under other names, so containers get links that follow them."""
+    watches: bool = False
+    """Its nodes are those of other devices, which a pod only monitors through it, and so does not hold."""
 
     def __post_init__(self) -> None:
         assign(

@@ -47,6 +47,8 @@ def _device_problems(device: Device) -> Iterator[str]:
         yield f"hardware must be names in UTF-8, such as a PCI address, not {device.hardware!r}"
     if not isinstance(device.hotplug, bool):
         yield f"hotplug must be True or False, not {device.hotplug!r}"
+    if not isinstance(device.watches, bool):
+        yield f"watches must be True or False, not {device.watches!r}"
     yield from _replica_problems(device)
     yield from _scheduling_problems(device)
     yield from _edits_problems(device.edits)

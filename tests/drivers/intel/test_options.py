@@ -98,7 +98,7 @@ def test_each_model_gets_its_resource_and_its_replicas(machine, look):
     }
 
 
-@pytest.mark.parametrize("devices", ["[0x56a0]", "[4626]", "A770"])
+@pytest.mark.parametrize("devices", ["0x56a0", "[0x56a0]", "4626", "[4626]", "A770"])
 def test_a_device_id_is_never_taken_for_a_count(machine, look, devices):
     add_gpu(machine, "0000:00:02.0", 0, "46a6")
     add_gpu(machine, "0000:03:00.0", 1, "4626" if "4626" in devices else "56a0")
@@ -118,3 +118,10 @@ def test_the_npu_driver_loads_nothing_of_the_gpus():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     own = {name.rpartition(".")[2] for name in loaded if name.startswith("kubeplug.drivers.intel.")}
     assert own == {"npu", "cards", "options"}
+
+
+def test_the_resources_follow_from_the_options_alone(configure):
+    entries = "[{name: i915, devices: [A770], rename: arc, replicas: 1}, {name: xe, replicas: 2}]"
+    driver = configure(f"sharing: {{timeSlicing: {{renameByDefault: true, resources: {entries}}}}}")
+    assert driver.resources == [f"gpu.intel.com/{name}" for name in ("i915", "xe", "arc", "xe.shared")]
+    assert configure(driver=IntelNpu).resources == ["npu.intel.com/accel"]

@@ -23,7 +23,6 @@ from tests.drivers.intel.machine import (
     nodes,
     sysfs,
 )
-from tests.support.waiting import until
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
@@ -49,6 +48,8 @@ def admit_with_intels_plugin(node, limits, ids=("card0-0", "card1-0")):
     plugin = node.stub(resource, list(ids), respond=respond)
     pod = node.admit(limits)
     plugin.stop()
+    checkpoint = node.plugin_directory / "kubelet_internal_checkpoint"  # The embedded node writes it a little later.
+    node.wait_for(lambda: checkpoint.exists() and "PodUID" in checkpoint.read_text())
     return pod
 
 
@@ -133,9 +134,10 @@ def test_a_held_card_that_goes_does_not_hide_the_one_that_takes_its_number(node,
     assert IGPU in node.admit(I915).edits.mounts[0].host_path
 
 
-def test_a_pod_with_a_node_of_each_card_after_a_reboot_holds_both(node, machine, configure):
+@pytest.mark.parametrize("monitoring", [False, True])
+def test_a_pod_with_a_node_of_each_card_after_a_reboot_holds_both(node, machine, configure, monitoring):
     add_both(machine)
-    served = node.serve(configure("allocationPolicy: packed"))
+    served = node.serve(configure({"allocationPolicy": "packed", "enableMonitoring": monitoring}))
     pod = node.admit(I915)
     for address in IGPU, ARC:
         machine.unplug(address)
@@ -152,14 +154,16 @@ def test_a_claim_follows_its_card_to_its_new_number(node, machine, configure):
     add_both(machine)
     served = node.serve(configure(), "dra")
     pod = node.admit(Request(device=ARC_NAME))
-    swap(machine)
-    served.rescan()
-
-    def restarted():
-        node.restart_container(pod)
-        return nodes(node.pod(pod).edits)
-
-    until(lambda: restarted() == ["/dev/dri/card0", "/dev/dri/renderD128"])
+    machine.unplug(ARC)
+    node.wait_for_health(pod, "Unhealthy")
+    served.stop()
+    machine.unplug(IGPU)
+    add_both(machine, igpu=1, arc=0)
+    node.serve(configure(), "dra")
+    node.wait_for(lambda: any("renderD128" in spec.read_text() for spec in node.root.glob("cdi/*.json")))
+    node.restart_container(pod)
+    assert nodes(node.pod(pod).edits) == ["/dev/dri/card0", "/dev/dri/renderD128"]
+    node.wait_for_allocatable(I915, 2)
     assert node.admit(I915).device_ids == [IGPU_NAME]
 
 
@@ -188,10 +192,13 @@ def test_a_pod_of_intels_plugin_holds_its_card_when_there_are_fewer_replicas(nod
     node.serve(configure("enableMonitoring: true"))
     node.wait_for_allocatable(I915, 1)
     assert node.admit(I915).device_ids == ["card1-0"]
+    node.admit(MONITORING)
 
 
-@pytest.mark.parametrize("by_intels_plugin", [False, True])
-@pytest.mark.parametrize("later", ["enableMonitoring: true", "exclude: card1\nenableMonitoring: true"])
+@pytest.mark.parametrize(
+    ("by_intels_plugin", "later"),
+    [(True, "enableMonitoring: true"), (True, "exclude: card1\nenableMonitoring: true"), (False, "")],
+)
 def test_a_monitor_holds_no_card(node, machine, configure, by_intels_plugin, later):
     add_both(machine)
     if by_intels_plugin:

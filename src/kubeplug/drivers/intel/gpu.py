@@ -22,6 +22,11 @@ class Intel(Driver[GpuOptions]):
         self.rescan_interval = 5.0 if self.options.health_management else 10.0  # A temperature sends no uevent.
         self._memory = MemorySizes(self.options.root(self.host_root))
 
+    @property
+    def resources(self) -> list[str]:
+        """Those that the options allow, whether or not they have devices now. Monitors have no class."""
+        return list(dict.fromkeys([*(f"{DOMAIN}/{name}" for name in KERNEL_DRIVERS), *self.options.shared_resources]))
+
     @cached_property
     def _watch(self) -> CardWatch:
         return CardWatch(self.options.root(self.host_root), self.state_directory)

@@ -21,6 +21,11 @@ class IntelNpu(Driver[NpuOptions]):
     keeps_resource_classes = True
     rescan_interval = 10.0  # Most signs of a sick card send no uevent.
 
+    @property
+    def resources(self) -> list[str]:
+        """Those that the options allow, whether or not they have devices now."""
+        return list(dict.fromkeys([RESOURCE, *self.options.shared_resources]))
+
     @cached_property
     def _watch(self) -> CardWatch:
         return CardWatch(self.options.root(self.host_root), self.state_directory)

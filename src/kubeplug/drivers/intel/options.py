@@ -65,6 +65,15 @@ class PluginOptions(DrmOptions, frozen=True):
         """Returns where this process finds the `sys` and `dev` that are to be read."""
         return host_root / self.prefix.lstrip("/")
 
+    @property
+    def shared_resources(self) -> list[str]:
+        if not (sharing := self.sharing.in_use):
+            return []
+        return [
+            sharing.resource_of(entry, entry.name if "/" in entry.name else f"{self.domain}/{entry.name}")
+            for entry in sharing.resources
+        ]
+
     def sizes(self) -> Iterator[tuple[str, int, int]]:
         if self.shared_dev_num > 1:
             yield self.usual_resource, 1, self.shared_dev_num

@@ -166,8 +166,8 @@ class Survey:
             is_split = self._options.monitoring_mode == "split"
             resource = f"{device.resource}_monitoring" if is_split else f"{DOMAIN}/monitoring"
             nodes[resource] += [*device.edits.nodes, *device_nodes(self._management_nodes[device.id], self._options)]
-        for resource, own in nodes.items():  # It only watches, so it holds no card.
-            yield Device(id="all", resource=resource, edits=Edits(nodes=own), hardware=[resource])
+        for resource, own in nodes.items():
+            yield Device(id="all", resource=resource, edits=Edits(nodes=own), hardware=[resource], watches=True)
 
 
 def _model_names(function: linux.PciFunction) -> list[str]:

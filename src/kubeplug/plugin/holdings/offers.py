@@ -43,7 +43,7 @@ class Offer:
     @property
     def nodes(self) -> list[str]:
         """The real paths of its nodes, but for control nodes."""
-        paths = (_resolved(node.host_path, self.inventory.driver.host_root) for node in self.device.edits.nodes)
+        paths = (_resolved(path, self.inventory.driver.host_root) for path, _ in node_paths(self.device))
         return [path for path in paths if not linux.is_control_node(path)]
 
     @property
@@ -96,7 +96,8 @@ def is_exclusive(device: Device) -> bool:
 
 
 def node_paths(device: Device) -> tuple[tuple[str, str], ...]:
-    return tuple((node.host_path, node.container_path) for node in device.edits.nodes)
+    """Returns those by which a pod holds something."""
+    return () if device.watches else tuple((node.host_path, node.container_path) for node in device.edits.nodes)
 
 
 class OfferTable:
@@ -162,7 +163,7 @@ class OfferIndex:
                 hardware=tuple(sorted(hardware)),
                 pod=holding.pod,
                 claim=holding.claim,
-                nodes=holding.nodes,
+                nodes=() if offer.device.watches else holding.nodes,
                 follows=holding.follows,
                 links=holding.links,
             )
@@ -195,6 +196,8 @@ class OfferIndex:
 
         That is what is `particular` to one of the nodes, or else that of the devices which have them all `shared`.
         """
+        if own and own.device.watches:
+            return set()
         roots = self._roots if holding.nodes else ()
         granted = [path for path, _ in holding.nodes if path not in holding.common_nodes]
         paths = {_resolved(path, root) for path in granted for root in roots} - set(own.nodes if own else ())
