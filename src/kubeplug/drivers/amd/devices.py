@@ -32,7 +32,8 @@ def names(card: Card, gpu: Gpu) -> list[str]:
 
 def named_resources(options: AmdOptions) -> list[str]:
     """Returns what sharing can make of `RESOURCE`."""
-    sharing, found = options.sharing.in_use, {}
+    sharing = options.sharing.in_use
+    found: dict[str, None] = {}
     for entry in sharing.resources if sharing else ():
         if sharing and entry.name in (RESOURCE, "gpu"):
             found[sharing.resource_of(entry, RESOURCE)] = None
