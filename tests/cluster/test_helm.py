@@ -381,7 +381,7 @@ print(open("/host/proc/1/net/route").read(), end="")
 
 def test_one_release_for_a_mixed_fleet_is_ready_on_a_node_with_none_of_the_hardware(cluster):
     sriov = {"use": "sriov", "options": {"resourceList": [{"resourceName": "vf", "selectors": {"vendors": ["15b3"]}}]}}
-    drivers, quick = ["intel", "intel-npu", "amd", "rdma", sriov], {"validation": {"enabled": False}}
+    drivers, quick = ["intel", "intel-npu", "rdma", sriov], {"validation": {"enabled": False}}
 
     def uses_the_nodes_files(name):
         routes = release.on_pod("exec", "--", "python3", "-c", _USES_THE_NODES_FILES, name)
@@ -390,7 +390,7 @@ def test_one_release_for_a_mixed_fleet_is_ready_on_a_node_with_none_of_the_hardw
 
     with installed(cluster, {"config": {"drivers": drivers}, **quick}) as release:
         uses_the_nodes_files("unprivileged")
-        release.apply("upgrade", {"config": {"drivers": [*drivers, "nvidia"]}, **quick})
+        release.apply("upgrade", {"config": {"drivers": [*drivers, "amd", "nvidia"]}, **quick})
         uses_the_nodes_files("beside-nvidia")
         assert "this node has no NVIDIA GPU" in release.on_pod("exec", "--", "kubeplug", "status", "-o", "json")
 

@@ -106,11 +106,11 @@ DEVICE_INFO = "k8s.cni.cncf.io/devinfo/dp"
         ("{ConfigList: [{resourceName: a}], useCdi: true}", ["/host/run/cdi"], []),
     ],
 )
-def test_a_vendors_driver_gets_what_it_reads_and_writes_and_no_privilege(config, writable, read_only):
+def test_a_vendors_driver_gets_what_it_reads_and_writes_and_no_right(config, writable, read_only):
     plain, chart = Rendered(), Rendered({"config": config})
     assert set(chart.host_mounts(writable=True)) == {*plain.host_mounts(writable=True), *writable}
     assert set(chart.host_mounts(writable=False)) == {*plain.host_mounts(writable=False), *read_only}
-    assert (chart.container["securityContext"]["privileged"], chart.kinds) == (False, plain.kinds)
+    assert (chart.container["securityContext"]["privileged"], chart.kinds) == ("amd" in config, plain.kinds)
 
 
 @pytest.mark.parametrize(
