@@ -1,0 +1,75 @@
+"""The driver on the embedded node, under both APIs. Each change must show before the next unprompted scan would."""
+
+import pytest
+
+from kubeplug.drivers.sriov import Sriov, links
+from tests.check.running import all_but_passes, check
+from tests.drivers.host import machine as host
+from tests.drivers.sriov.machine import RESOURCE, VARIABLE, resource, write_config
+from tests.support.processes import KUBEPLUG
+
+APIS = pytest.mark.parametrize("api", ["device-plugin", "dra"])
+
+
+@pytest.fixture(autouse=True)
+def _only_prompted_scans(monkeypatch):
+    monkeypatch.setattr(Sriov, "rescan_interval", 3600)
+    monkeypatch.setattr(links, "SETTLING", 0.05)
+
+
+@APIS
+def test_vfs_come_go_and_change_resource(node, machine, api):
+    machine.add_nic("81", "b", 1)
+    machine.add_nic("41", "a")
+    node.serve(machine.driver(resource({"drivers": ["iavf"]}), resource({"drivers": ["vfio-pci"]}, "dpdk")), api=api)
+    first, second = machine.add_virtual_functions("0000:41:00.0", 2, "8086:1889", "iavf")
+    node.wait_for_allocatable(RESOURCE, 3)
+    machine.bind(first, "vfio-pci")
+    node.wait_for_allocatable("intel.com/dpdk", 1)
+    machine.unplug(second)
+    node.wait_for_allocatable(RESOURCE, 1)
+    assert [each.host_path for each in node.admit("intel.com/dpdk").edits.nodes] == ["/dev/vfio/vfio", "/dev/vfio/1"]
+
+
+@APIS
+def test_a_pod_sees_its_pfs_cable(node, machine, api):
+    (vf,) = machine.add_nic("41", "a", 1)
+    node.serve(machine.driver(), api=api)
+    pod = node.admit(RESOURCE)
+    assert pod.edits.env[VARIABLE] == vf
+    machine.unplug("av0")
+    machine.set_carrier("a", False)
+    node.wait_for_health(pod, "Unhealthy")
+    machine.set_carrier("a", True)
+    node.wait_for_health(pod, "Healthy")
+
+
+def test_a_bond_gets_two_pfs(node, machine):
+    machine.add_nic("41", "a", 4)
+    machine.add_nic("42", "b", 4)
+    node.serve(machine.driver(resource(spreadOverPfs=True)))
+    for _ in range(4):
+        assert sorted(id[5:7] for id in node.admit({RESOURCE: 2}).device_ids) == ["41", "42"]
+
+
+@APIS
+@pytest.mark.parametrize("order", [1, -1], ids=["host first", "sriov first"])
+def test_a_vf_that_one_driver_gave_out_is_withheld_by_the_next(node, machine, api, order):
+    machine.add_nic("41", "a", 2, "vfio-pci")
+    by_host = host.Machine(machine.root).driver(host.resource("{pci: {device: 1889}}"))
+    (first, given), (second, withheld) = [(by_host, "test.io/x"), (machine.driver(), RESOURCE)][::order]
+    served = node.serve(first, api=api)
+    pod = node.admit(given)
+    served.stop()
+    node.serve(second, api=api)
+    node.wait_for_allocatable(withheld, 1)
+    assert host.placed(node.admit(withheld).edits) != host.placed(pod.edits)
+
+
+@APIS
+async def test_kubeplug_check_finds_nothing(machine, tmp_path, api):
+    machine.add_nic("41", "a", 4, "vfio-pci", numa_node=0)
+    machine.add_nic("81", "b", 4, numa_node=1)
+    config = write_config(tmp_path / "config.json", resource())
+    outcomes = await check(*KUBEPLUG, "run", f"--api={api}", f"--config={config}", f"--host-root={machine.root}")
+    assert all_but_passes(outcomes) == {}
