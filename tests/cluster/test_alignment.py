@@ -2,8 +2,18 @@
 
 import os
 import stat
+from pathlib import Path
+
+import pytest
 
 from tests.cluster import claims
+from tests.cluster.harness import IMAGE
+from tests.cluster.test_nvidia import injected
+from tests.cluster.test_nvidia import machine as gpus  # noqa: F401
+from tests.cluster.test_sriov import add_rdma_nodes
+from tests.drivers.sriov.machine import Machine
+
+EXAMPLE = Path(__file__).parents[2] / "examples/gpu-and-nic"
 
 GPUS = """
 from kubeplug import Device, Driver, linux
@@ -51,3 +61,25 @@ def test_a_claim_matches_a_gpu_and_a_nic_by_pcie_root_or_by_numa_node(cluster, m
         claims.wait_for_unschedulable(cluster, "no-root")
         claim("numa", "numaNode")
         assert addresses("numa") == ["0000:81:00.0", "0000:a1:00.0"]
+
+
+def test_the_example_gets_the_one_gpu_that_has_a_vf_beside_it(cluster, gpus):  # noqa: F811
+    if claims.api_version(cluster) != "v1":
+        pytest.skip("the example is written for resource.k8s.io/v1")
+    machine, vfs = Machine(gpus.root), []
+    machine.add_uplink()
+    for bus, root in ("a1", "pci0000:a0"), ("c1", "pci0000:01"):
+        machine.add_nic(bus, f"pf{bus}", behind=root)
+        vfs += machine.add_virtual_functions(f"0000:{bus}:00.0", 1, "15b3:101e", "mlx5_core")
+    add_rdma_nodes(machine, vfs)
+    manifests = (EXAMPLE / "pod.yaml").read_text().replace("busybox:1", IMAGE)
+    with claims.serving(cluster, f"--config={EXAMPLE}/config.yaml", f"--host-root={gpus.root}", env=gpus.environment):
+        try:
+            cluster.kubectl("apply", "-f", "-", stdin=manifests)
+            cluster.wait_for_running("gpu-and-nic")
+            assert claims.environment(cluster, "gpu-and-nic")["PCIDEVICE_EXAMPLE_COM_VF"] == vfs[1]
+            assert injected(cluster, "gpu-and-nic") == {gpus.uuids[1]}
+            cluster.kubectl("apply", "-f", "-", stdin=manifests.replace("  name: gpu-and-nic", "  name: second"))
+            claims.wait_for_unschedulable(cluster, "second")
+        finally:
+            cluster.api("DELETE", claims.dra_path(cluster, "namespaces/default/resourceclaimtemplates"))

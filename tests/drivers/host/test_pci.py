@@ -131,6 +131,24 @@ def test_other_drivers_give_the_functions_own_nodes(machine):
     assert (render.replica_count, render.numa_nodes, render.edits.env) == (5, (0,), {})
 
 
+def test_a_function_with_no_node_gets_advice_that_fits_it(machine):
+    machine.insert("0000:41:00.0", "8086:1593", "ice", pci_class="02")
+    machine.add_virtual_functions("0000:41:00.0", 1, "8086:1889", "iavf")
+    machine.insert("0000:01:00.0", "10de:2204", pci_class="03")
+    machine.insert("0000:02:00.0", "1002:744c", "amdgpu", pci_class="03")
+    assert "its driver is iavf; to give pods its network interface, use the sriov driver" in (
+        machine.scan("{pci: {vendor: 8086, device: 1889}}").notes
+    )
+    assert "it has no driver; load its kernel driver" in machine.scan("{pci: {vendor: 10de}}").notes
+    assert "its driver is amdgpu; check that this driver has started it" in machine.scan("{pci: {vendor: 1002}}").notes
+
+
+def test_a_node_that_a_path_selects_has_its_functions_standard_attributes(machine):
+    machine.insert("0000:81:00.0", "8086:56a0", "i915", numa_node=1)
+    machine.add_drm("0000:81:00.0")
+    assert machine.scan("{paths: /dev/dri/renderD128}").only.attributes["resource.kubernetes.io/numaNode"] == 1
+
+
 def insert_with_own_vfio_node(machine, address, driver, number):
     machine.insert(address, "10de:2204", driver, iommu_group=91, nodes=[("vfio-dev", f"vfio/devices/vfio{number}")])
 

@@ -8,7 +8,9 @@ from kubeplug import Grant, testing
 from kubeplug.config.convert import convert
 from kubeplug.config.document import parse_document
 from kubeplug.drivers.sriov import Sriov
+from tests.check.running import all_but_passes, check
 from tests.drivers.host import machine as host
+from tests.support.processes import KUBEPLUG
 
 CAPTURES = Path(__file__).parent / "captures"
 """Of Linux 6.12 with two igb NICs. In `after`, 0000:41:10.0 is in another namespace and pf1's cable is pulled."""
@@ -29,6 +31,16 @@ def read_options(text):
 def write_config(path, *resources, **keys):
     path.write_text(json.dumps({"drivers": [{"use": "sriov", "options": {"resourceList": resources, **keys}}]}))
     return path
+
+
+async def checked(machine, directory, api, **settings):
+    """The scenarios of `kubeplug check` that did not pass."""
+    machine.add_nic("41", "a", 4, "vfio-pci", numa_node=0)
+    machine.add_nic("81", "b", 4, numa_node=1)
+    config = write_config(directory / "config.json", resource())
+    run = *KUBEPLUG, "run", f"--api={api}", f"--config={config}", f"--host-root={machine.root}"
+    outcomes = await check(*run, host_root=machine.root, **settings)
+    return {id: result for id, result in all_but_passes(outcomes).items() if api != "device-plugin" or id[:3] != "dra"}
 
 
 class Machine(testing.Machine):

@@ -83,5 +83,5 @@ def test_what_cannot_be_served_as_written_is_refused_by_name(entry, message):
 
 
 def test_a_repeated_name_is_refused():
-    with pytest.raises(ConfigError, match="intel.com/vf 2 times"):
+    with pytest.raises(ConfigError, match="/vf 2 times"):
         read(resource(), resource(resourcePrefix="intel.com"))

@@ -90,8 +90,7 @@ def with_a_pods_sys_too(machine):
 
 
 def with_an_unreadable_table(machine):
-    machine.path("/proc/1/net/ipv6_route").unlink()
-    machine.path("/proc/1/net/ipv6_route").mkdir()
+    machine.link("/proc/1/net/ipv6_route", "ipv6_route")
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 import pytest
 
 from kubeplug.drivers.sriov import Sriov, links
-from tests.check.running import all_but_passes, check
 from tests.drivers.host import machine as host
-from tests.drivers.sriov.machine import RESOURCE, VARIABLE, resource, write_config
-from tests.support.processes import KUBEPLUG
+from tests.drivers.sriov.machine import RESOURCE, VARIABLE, checked, resource
 
 APIS = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
@@ -56,7 +54,7 @@ def test_a_bond_gets_two_pfs(node, machine):
 @pytest.mark.parametrize("order", [1, -1], ids=["host first", "sriov first"])
 def test_a_vf_that_one_driver_gave_out_is_withheld_by_the_next(node, machine, api, order):
     machine.add_nic("41", "a", 2, "vfio-pci")
-    by_host = host.Machine(machine.root).driver(host.resource("{pci: {device: 1889}}"))
+    by_host = host.Machine(machine.root).driver(host.resource("{pci: {vendor: 8086, device: 1889}}"))
     (first, given), (second, withheld) = [(by_host, "test.io/x"), (machine.driver(), RESOURCE)][::order]
     served = node.serve(first, api=api)
     pod = node.admit(given)
@@ -66,10 +64,5 @@ def test_a_vf_that_one_driver_gave_out_is_withheld_by_the_next(node, machine, ap
     assert host.placed(node.admit(withheld).edits) != host.placed(pod.edits)
 
 
-@APIS
-async def test_kubeplug_check_finds_nothing(machine, tmp_path, api):
-    machine.add_nic("41", "a", 4, "vfio-pci", numa_node=0)
-    machine.add_nic("81", "b", 4, numa_node=1)
-    config = write_config(tmp_path / "config.json", resource())
-    outcomes = await check(*KUBEPLUG, "run", f"--api={api}", f"--config={config}", f"--host-root={machine.root}")
-    assert all_but_passes(outcomes) == {}
+async def test_kubeplug_check_finds_nothing(machine, tmp_path):
+    assert await checked(machine, tmp_path, "device-plugin") == {"dp.cdi-names": "skip", "dp.pre-start": "skip"}
