@@ -68,7 +68,8 @@ def test_the_example_gets_the_one_gpu_that_has_a_vf_beside_it(cluster, gpus):  #
         pytest.skip("the example is written for resource.k8s.io/v1")
     machine, vfs = Machine(gpus.root), []
     machine.add_uplink()
-    for bus, root in ("a1", "pci0000:a0"), ("c1", "pci0000:01"):
+    machine.insert("0000:a1:00.0", "10de:2330", pci_class="0302", behind="pci0000:a0")  # The second GPU, moved.
+    for bus, root in ("b1", "pci0000:b0"), ("c1", "pci0000:a0"):
         machine.add_nic(bus, f"pf{bus}", behind=root)
         vfs += machine.add_virtual_functions(f"0000:{bus}:00.0", 1, "15b3:101e", "mlx5_core")
     add_rdma_nodes(machine, vfs)
