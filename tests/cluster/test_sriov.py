@@ -61,11 +61,8 @@ def test_a_pod_gets_a_vf_of_each_pf_and_sees_a_pulled_cable(cluster, machine, tm
 def test_a_claim_gets_a_vf_of_each_pf_with_what_multus_reads(cluster, machine, tmp_path):
     name = "sriov-dra.test/net-a"
     with claims.serving(cluster, *two_nics(machine, tmp_path, "sriov-dra.test")):
-        request = claims.request(name, count=2)
-        if claims.api_version(cluster) == "v1beta1":
-            request = {"name": request["name"], **request["exactly"]}
-        devices = {"requests": [request], "constraints": [{"distinctAttribute": "sriov.devic.es/rootDevice"}]}
-        cluster.api("POST", claims.claim_path(cluster), {"metadata": {"name": "bond"}, "spec": {"devices": devices}})
+        pf_name = "device.attributes['sriov.devic.es'].pfName"
+        claims.create_claim(cluster, "bond", *(claims.request(name, pf, cel=f"{pf_name} == '{pf}'") for pf in "ab"))
         claims.run_pod(cluster, "bond", "bond")
         attributes = [claims.published(cluster)[each]["attributes"] for each in claims.allocated(cluster, "bond")]
         assert {each["k8s.cni.cncf.io/resourceName"]["string"] for each in attributes} == {name}

@@ -163,3 +163,13 @@ def test_a_grants_directory_is_made_only_when_it_is_asked_for(tmp_path):
     assert not made
     assert dataclasses.replace(grant, request="a").directory == grant.directory == tmp_path
     assert dataclasses.replace(Grant(devices=[]), request="a").directory is None
+
+
+def test_json_objects_become_one_unless_they_disagree():
+    def merged(*values):
+        return Edits.merge(Edits(env={"INFO": value}) for value in values).env["INFO"]
+
+    assert merged('{"b": {"y": 1, "x": "2,3"}}', '{"a":[1],"b":{"x":"2,3","y":1}}') == '{"a":[1],"b":{"x":"2,3","y":1}}'
+    for other in '{"a":2}', '{"a":true}', "[1]", "a", '{"b":', '{"b":1e999}', '{"b":' * 100_000:
+        with pytest.raises(KubeplugError, match="disagree on INFO"):
+            merged('{"a":1}', other)

@@ -1,6 +1,7 @@
 """What a container gets along with a device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Literal
@@ -139,8 +140,8 @@ class Edits:
         """Merges the edits of several devices in one container, in order and without repeats.
 
         Different values of one variable or annotation are joined with commas, which is how such variables
-        list devices. Raises `KubeplugError` where one part would hide or undo another, as two host paths for one
-        container path would, or a writable mount beside a read-only one.
+        list devices, and JSON objects become one. Raises `KubeplugError` where one part would hide or undo another,
+        as two host paths for one container path would, or a writable mount beside a read-only one.
         """
         parts = list(parts)
         return Edits(
@@ -219,9 +220,41 @@ def _join_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
 def _join_lists(key: str, lists: list[str]) -> str:
     if len(lists) == 1:
         return lists[0]
+    if all(objects := [_members(text) for text in lists]):
+        members = {name: member for each in objects for name, member in each.items()}
+        if all(each.items() <= members.items() for each in objects):
+            return _object(members[name] for name in sorted(members))
     if key.endswith("_PATH") or key == "PATH" or any(mark in text for text in lists for mark in '{["'):
         raise KubeplugError(
             f"devices of one container disagree on {key}, which is not a list with commas; "
             "set it once, in the driver's prepare hook"
         )
     return ",".join(dict.fromkeys(item for text in lists for item in text.split(",") if item))
+
+
+def items_of(value: str) -> list[str]:
+    """Returns the parts by which values are joined: a JSON object's members, or else what is between commas."""
+    return list(_members(value).values()) or value.split(",")
+
+
+def with_only(value: str, is_kept: Callable[[str], bool]) -> str:
+    """Takes some of `items_of` out of a value."""
+    if (kept := list(filter(is_kept, items := items_of(value)))) == items:
+        return value
+    return _object(kept) if _members(value) else ",".join(kept)
+
+
+def _members(text: str) -> dict[str, str]:
+    """If it is a JSON object, returns each member as `"name":value`, by its name."""
+    try:
+        members = json.loads(text) if text.lstrip().startswith("{") else {}
+        return {
+            name: json.dumps({name: value}, separators=(",", ":"), sort_keys=True, allow_nan=False)[1:-1]
+            for name, value in members.items()
+        }
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _object(members: Iterable[str]) -> str:
+    return f"{{{','.join(members)}}}"

@@ -1,8 +1,11 @@
 """The driver on the embedded node, under both APIs. Each change must show before the next unprompted scan would."""
 
+import json
+
 import pytest
 
 from kubeplug.drivers.sriov import Sriov, links
+from kubeplug.testing import Request
 from tests.drivers.host import machine as host
 from tests.drivers.sriov.machine import RESOURCE, VARIABLE, checked, resource
 
@@ -66,3 +69,11 @@ def test_a_vf_that_one_driver_gave_out_is_withheld_by_the_next(node, machine, ap
 
 async def test_kubeplug_check_finds_nothing(machine, tmp_path):
     assert await checked(machine, tmp_path, "device-plugin") == {"dp.cdi-names": "skip", "dp.pre-start": "skip"}
+
+
+def test_two_claims_in_one_container_share_the_variables(node, machine):
+    vfs = machine.add_nic("41", "a", 3)
+    node.serve(machine.driver(), api="dra")
+    both = node.create_claim("both", Request(name="left"), Request(name="right"))
+    env = node.admit([both, node.create_claim("third", Request())]).edits.env
+    assert sorted(env[VARIABLE].split(",")) == sorted(json.loads(env[f"{VARIABLE}_INFO"])) == vfs

@@ -230,3 +230,15 @@ async def test_a_pod_that_uses_conflicting_requests_together_does_not_fail_one_t
     async with rig.run(Hooked(*(card(id, edits=CONFLICTS["disagree on INFO"](id)) for id in "ab"))) as peer:
         await prepare(peer, await rig.claim("x", request("a"), request("b"), pods=["p", "sound"]))
     assert "in the pod p, devices of one container disagree" in caplog.text
+
+
+async def test_joined_json_stays_whole_when_another_claim_ends(rig):
+    infos = {id: json.dumps({id: {"x": "1", "y": "2"}}) for id in "abc"}
+    async with rig.run(Hooked(*(card(id, edits=Edits(env={"INFO": info})) for id, info in infos.items()))) as peer:
+        pair, other = await rig.claim("pair", request("a"), request("b")), await rig.claim("other", request("c"))
+        await prepare(peer, pair)
+        await prepare(peer, other)
+        await peer.unprepare(other)
+    edits = [entry["containerEdits"] for spec in rig.specs() for entry in spec["devices"]]
+    values = {setting.removeprefix("INFO=") for each in edits for setting in each["env"]}
+    assert values - {*infos.values()} == {'{"a":{"x":"1","y":"2"},"b":{"x":"1","y":"2"}}'}

@@ -9,7 +9,6 @@ from kubeplug import Api, Choice, Device, Driver, Edits, Grant, KubeplugError, N
 from kubeplug.drivers.net import Poller
 from kubeplug.drivers.sriov import files, preference
 from kubeplug.drivers.sriov.functions import View
-from kubeplug.drivers.sriov.grants import merged_edits
 from kubeplug.drivers.sriov.links import Link, Links
 from kubeplug.drivers.sriov.memory import Memory
 from kubeplug.drivers.sriov.options import Resource, SriovOptions
@@ -84,5 +83,4 @@ class Sriov(Driver[SriovOptions]):
             if device.id in uplinks:  # The route came after the last scan.
                 raise KubeplugError(f"{device.id} stays with the node: {uplinks[device.id]}")
             files.write_device_info(device, self.host_root)
-        edits = merged_edits(grant.devices)
-        return files.through_cdi(edits, grant.devices) if self._uses_cdi else edits
+        return files.through_cdi(grant.edits, grant.devices) if self._uses_cdi else grant.edits

@@ -1,11 +1,9 @@
 """What a container gets with a function: its nodes, and the plugin's two variables."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
-from kubeplug import Device, DeviceNode, Edits, name_some
+from kubeplug import Device, DeviceNode, name_some
 from kubeplug.drivers.sriov.functions import Function
 from kubeplug.drivers.sriov.options import Resource, Selector
 
@@ -115,27 +113,15 @@ def _variable(resource: str) -> str:
     return f"PCIDEVICE_{resource}".replace("/", "_").replace(".", "_").upper()
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
-def variables(resource: str, infos: dict[str, Info]) -> dict[str, str]:
-    """Takes the devices by ID, in the order in which they were asked for."""
+def variables(resource: str, id: str, info: Info) -> dict[str, str]:
+    """Returns one device's. A container gets its devices' IDs as one list, and their objects as one object."""
     name = _variable(resource)
-    return {name: ",".join(infos), f"{name}_INFO": _encode(infos)}
+    return {name: id, f"{name}_INFO": _encode({id: info})}
 
 
 def info_of(device: Device) -> Info:
-    infos: dict[str, Any] = json.loads(device.edits.env[f"{_variable(device.resource)}_INFO"])
-    return dict(infos[device.id])
-
-
-def merged_edits(devices: Sequence[Device]) -> Edits:
-    """Under DRA, one request can have devices of several resources."""
-    env: dict[str, str] = {}
-    for resource in dict.fromkeys(device.resource for device in devices):
-        env |= variables(resource, _infos(device for device in devices if device.resource == resource))
-    return replace(Edits.merge(replace(device.edits, env={}) for device in devices), env=env)
-
-
-def _infos(devices: Iterable[Device]) -> dict[str, Info]:
-    return {device.id: info_of(device) for device in devices}
+    info: Info = json.loads(device.edits.env[f"{_variable(device.resource)}_INFO"])[device.id]
+    return info

@@ -104,7 +104,7 @@ class Scan:
         return Device(
             id=function.id,
             resource=pool.name,
-            edits=Edits(nodes=access.nodes, env=variables(pool.name, {function.id: access.info})),
+            edits=Edits(nodes=access.nodes, env=variables(pool.name, function.id, access.info)),
             health=Health.UNHEALTHY if problem else Health.HEALTHY,
             message=problem,
             numa_nodes=() if numa_node is None else (numa_node,),

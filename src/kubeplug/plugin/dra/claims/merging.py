@@ -22,7 +22,7 @@ from msgspec import structs
 from kubeplug.cluster.api import Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.dra_names import dns_label
-from kubeplug.model.edits import Edits
+from kubeplug.model.edits import Edits, items_of, with_only
 from kubeplug.plugin.dra.claims.checkpoint_format import WHOLE_CLAIM, ClaimRecord, PrepareResult, StoredEdits
 
 Env = dict[str, str]
@@ -188,14 +188,14 @@ def _differing(env: Mapping[str, str], other: Mapping[str, str]) -> Env:
 def listed_items(results: Iterable[PrepareResult]) -> set[tuple[str, str]]:
     """Returns each variable's name with each item of its lists."""
     envs = (edits.env for result in results for edits in result.edits.values())
-    return {(name, item) for env in envs for name, value in env.items() for item in value.split(",")}
+    return {(name, item) for env in envs for name, value in env.items() for item in items_of(value)}
 
 
 def still_granted(result: PrepareResult, granted: Set[tuple[str, str]]) -> PrepareResult:
     """Takes all but `granted` out of the joined variables, where release 0.1.0 also listed other claims' devices."""
 
     def narrowed(name: str, value: str) -> str:
-        return ",".join(item for item in value.split(",") if (name, item) in granted)
+        return with_only(value, lambda item: (name, item) in granted)
 
     joined = {way: {name: narrowed(name, value) for name, value in env.items()} for way, env in result.joined.items()}
     return structs.replace(result, joined=joined)
