@@ -39,6 +39,7 @@ def real(shared_cluster):
         yield side
     finally:
         shared_cluster.delete_pods()
+        shared_cluster.lab("exec", "sh", "-c", "rm -f /var/run/cdi/*.parity.test.json")
         for kind in "namespaces/default/resourceclaims", "resourceslices", "deviceclasses":
             shared_cluster.api("DELETE", claims.dra_path(shared_cluster, kind))
 

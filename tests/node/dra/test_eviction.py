@@ -84,6 +84,13 @@ async def test_rules_that_do_not_apply_and_a_tolerated_key_evict_nobody(node):
     assert await names_after(node, HOUR) == ["p"]
 
 
+async def test_a_tainted_device_is_not_allocatable_until_its_rule_goes(node):
+    await node.apply(soft := rule("b", "NoSchedule", device="b"))
+    assert (node.capacity, node.allocatable) == ({CLASS: 2}, {CLASS: 1})
+    await node.remove(soft)
+    assert node.allocatable == {CLASS: 2}
+
+
 async def test_a_node_takes_its_rules_with_it(root):
     async with Node(root) as node:
         await node.apply(rule("all"))

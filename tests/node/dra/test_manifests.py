@@ -187,6 +187,12 @@ def with_taint(**taint):
     return document("DeviceTaintRule", "r", {"taint": {"key": "a", "effect": "NoExecute"} | taint})
 
 
+@pytest.mark.parametrize("written", ["2030-01-31T12:00:00Z", "2030-01-31 13:00:00+0100"])
+def test_a_taints_time_is_sent_as_an_api_server_takes_it(written):
+    rules = parse_manifests(yaml.safe_dump(with_taint(timeAdded=written)).encode(), "rule.yaml").taint_rules
+    assert rules["r"]["taint"]["timeAdded"] == "2030-01-31T12:00:00Z"
+
+
 @pytest.mark.parametrize(
     ("documents", "complaint"),
     [
@@ -201,6 +207,7 @@ def with_taint(**taint):
         ([with_taint(key="")], "key: expected a label's key"),
         ([with_taint(value="a b")], "value: expected a label's value"),
         ([with_taint(timeAdded="2030-01-31")], "timeAdded: expected a time"),
+        ([claim("c", CLASS, tolerations=[{"tolerationSeconds": 2**63}])], "does not fit in 64 bits"),
         ([rule("r", deviceClassName=CLASS)], "deviceClassName: not known to this node"),
         ([rule("r", device="")], "device: is empty"),
         ([pod("a", limits={"deviceclass.resource.kubernetes.io/": 1})], "expected a DeviceClass's name"),

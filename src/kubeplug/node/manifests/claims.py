@@ -168,6 +168,8 @@ def _toleration_problem(toleration: Mapping[str, Any]) -> tuple[str, str] | None
             return key, f"unknown key; a toleration has {', '.join(_TOLERATION_KEYS)}"
         if type(value) is not _TOLERATION_KEYS[key]:
             return key, f"expected {_TOLERATION_KEYS[key].__name__}, found {type(value).__name__}"
+    if abs(toleration.get("tolerationSeconds", 0)) >= 2**63:
+        return "tolerationSeconds", "does not fit in 64 bits; leave it out to tolerate the taint for good"
     domain, slash, name = toleration.get("key", "").rpartition("/")
     if (name or slash) and not (QUALIFIED_NAME.fullmatch(name) and (not slash or DNS_SUBDOMAIN.fullmatch(domain))):
         return "key", "not a taint's key; write it as in example.com/unhealthy"

@@ -1,5 +1,6 @@
 """Reads a DeviceTaintRule, in any version of its API."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from kubeplug.cluster.api import Object
@@ -33,13 +34,14 @@ def _taint(taint: Section) -> Object:
         raise taint.error("value", f"expected a label's value, such as planned, found {found['value'][:80]!r}")
     if found["effect"] not in _EFFECTS:
         raise taint.error("effect", f"expected NoSchedule, NoExecute or None, found {found['effect'][:80]!r}")
-    if found["timeAdded"] and not _is_time(found["timeAdded"]):
-        raise taint.error("timeAdded", "expected a time such as 2030-01-31T12:00:00Z; leave it out to mean now")
+    if found["timeAdded"]:
+        found["timeAdded"] = _in_utc(found["timeAdded"], taint)
     return {key: value for key, value in found.items() if value}
 
 
-def _is_time(text: str) -> bool:
-    try:
-        return (moment := datetime.fromisoformat(text)).tzinfo is not None and bool(moment.astimezone(UTC))
-    except (ValueError, OverflowError):
-        return False
+def _in_utc(text: str, taint: Section) -> str:
+    """As an API server takes it."""
+    with suppress(ValueError, OverflowError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:
+            return moment.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
+    raise taint.error("timeAdded", "expected a time such as 2030-01-31T12:00:00Z; leave it out to mean now")
