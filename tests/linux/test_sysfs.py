@@ -213,3 +213,14 @@ def test_importing_kubeplug_loads_none_of_it():
     script = "import sys, kubeplug; print(*sorted(name for name in sys.modules if name.startswith('kubeplug.linux.')))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "kubeplug.linux.paths\n"
     assert all(getattr(linux, name).__name__ == name for name in linux.__all__)
+
+
+def test_the_devices_of_any_bus_are_listed_in_order_with_their_owner(machine):
+    function = machine.insert("0000:41:00.0")
+    for name in "mlx5_core.sf.10", "mlx5_core.sf.9":
+        machine.write(f"{function}/{name}/sfnum", "7\n")
+        machine.link(f"/sys/bus/auxiliary/devices/{name}", f"../../..{function.removeprefix('/sys')}/{name}")
+    sysfs = linux.Sysfs(machine.root)
+    found = [(entry.name, entry.read("sfnum"), entry.owner.address) for entry in sysfs.bus_devices("auxiliary")]
+    assert found == [(f"mlx5_core.sf.{number}", "7", "0000:41:00.0") for number in (9, 10)]
+    assert sysfs.bus_devices("vdpa") == []

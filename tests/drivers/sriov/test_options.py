@@ -47,7 +47,7 @@ def test_a_remark_is_only_a_warning(caplog):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        (resource({"ddpProfiles": ["GTPv1"]}), "ddpProfiles cannot be evaluated.*pfNames"),
+        (resource({"ddpProfiles": ["GTPv1"]}), "ddpProfiles cannot be evaluated, since sysfs.*pfNames"),
         (resource({"netFilter": "x"}), "netFilter: unknown key"),
         (resource([{}, {"numaNodes": [0]}]), r"\[1\].numaNodes: unknown key"),
         (resource({"vendor": "8086"}), "did you mean 'vendors'"),

@@ -8,6 +8,9 @@ from kubeplug.drivers.sriov import Sriov, links
 from kubeplug.testing import Request
 from tests.drivers.host import machine as host
 from tests.drivers.sriov.machine import RESOURCE, VARIABLE, checked, resource
+from tests.support.kubelet import Kubelet
+from tests.support.monitored import Monitored
+from tests.support.waiting import eventually
 
 APIS = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
@@ -77,3 +80,14 @@ def test_two_claims_in_one_container_share_the_variables(node, machine):
     both = node.create_claim("both", Request(name="left"), Request(name="right"))
     env = node.admit([both, node.create_claim("third", Request())]).edits.env
     assert sorted(env[VARIABLE].split(",")) == sorted(json.loads(env[f"{VARIABLE}_INFO"])) == vfs
+
+
+async def test_on_the_plugins_own_file_it_is_ready_without_hardware_and_serves_what_comes(root, machine, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps({"ResourceList": [resource()]}))
+    async with Kubelet(root) as kubelet:
+        await kubelet.start()
+        with Monitored(root, f"--config={config}", f"--host-root={machine.root}", "--domain=openshift.io") as process:
+            await eventually(lambda: process.get("/readyz")[0] == 200, explain=lambda: process.log)
+            (vf,) = machine.add_nic("41", "a", 1)
+            plugin = await kubelet.plugin("openshift.io/vf")
+            await kubelet.until(lambda: plugin.health == {vf: "Healthy"})

@@ -14,7 +14,7 @@ from kubeplug.drivers.sriov.selection import Matcher
 
 _NO_ROUTES = (
     "the host's routes cannot be seen, so no PF is offered, since any could have the node's default route; "
-    "mount the host's /proc and /sys under --host-root"
+    "mount the host's /proc/1/net and /sys under --host-root"
 )
 _KINDS = {"netDevice": "PCI network function", "accelerator": "PCI accelerator", "auxNetDevice": "subfunction"}
 
