@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
 from kubeplug import ConfigError
+from kubeplug.config.drivers import load_drivers
+from kubeplug.config.settings import Flags, load_settings
 from tests.drivers.rdma.cards import MELLANOX, entry, rdma
 
 
@@ -69,3 +73,9 @@ def test_keys_have_any_case_and_blanks_are_defaults(machine, caplog, prefix):
 @pytest.mark.parametrize(("given", "seconds"), [(None, 60), (300, 300), (0, None)])
 def test_the_update_interval_is_the_safety_scans(machine, given, seconds):
     assert rdma(machine, entry(), periodicUpdateInterval=given).rescan_interval == seconds
+
+
+def test_the_plugins_own_file_is_taken_whole(machine):
+    (path := machine.root / "own.json").write_text(json.dumps({"configList": [entry()], "useCdi": True}, indent="\t"))
+    ((driver, _),) = load_drivers(load_settings(Flags(config=path))).drivers
+    assert (driver.options, driver.resources) == (rdma(machine, entry(), useCdi=True).options, ["rdma/shared"])

@@ -1,8 +1,8 @@
 """The `rdma` driver."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from kubeplug import Api, Device, DeviceNode, Driver, Edits, Health, KubeplugError, Note, linux, name_some
 from kubeplug.drivers.net import Poller
@@ -20,18 +20,15 @@ class Rdma(Driver[RdmaOptions]):
     name = "rdma.devic.es"
     reboot_releases = True
 
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.rescan_interval = self.options.periodic_update_interval or None
+        self._poller = Poller(self.host_root)
+
     @property
     def resources(self) -> list[str]:
         """Those of the config, whether or not they have devices now."""
         return [config.resource for config in self.options.config_list]
-
-    @cached_property
-    def rescan_interval(self) -> float | None:  # type: ignore[override]
-        return self.options.periodic_update_interval or None
-
-    @cached_property
-    def _poller(self) -> Poller:
-        return Poller(self.host_root)
 
     @property
     def _uses_cdi(self) -> bool:
