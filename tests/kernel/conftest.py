@@ -41,12 +41,12 @@ def guest(request):
         [HERE / "guest", sys.executable, "-m", "tests.kernel.scenarios", *names],
         cwd=ROOT,
         env=os.environ | {"LAB_GUEST_TIMEOUT": str(TIMEOUT)},
-        capture_output=True,
+        stdout=subprocess.PIPE,
         text=True,
         check=False,
     )
-    print(result.stdout, result.stderr)
-    assert result.returncode == 0, f"(a new machine needs {HERE / 'install'})\n{result.stdout}{result.stderr}"
+    print(result.stdout)
+    assert result.returncode == 0, f"see the guest's log; a new machine needs {HERE / 'install'}"
     reports = {name: Seen() for name in names}
     for name, step, facts in map(json.loads, result.stdout.splitlines()):
         reports[name][step] = facts

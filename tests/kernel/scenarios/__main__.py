@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tests.kernel.scenarios import common
 
+if not Path("/.guest").is_dir():
+    sys.exit("this unplugs hardware, so it runs only in tests/kernel/guest")
 sys.stdout = sys.stderr  # The real one is for reports.
 for name in sys.argv[1:]:
     common.scenario, started = name, time.monotonic()

@@ -128,5 +128,10 @@ async def until_healthy(kubelet, resource, ids):
     await eventually(lambda: healthy(kubelet, resource) == sorted(ids), lambda: (resource, health(kubelet, resource)))
 
 
+async def until_gone(kubelet, *resources):
+    """Waits until they list nothing, which they may do only after a moment of being Unhealthy."""
+    await eventually(lambda: not any(health(kubelet, resource) for resource in resources))
+
+
 def messages(inventory, resource):
     return {device.id: device.message for device in inventory.snapshot.value.devices if device.resource == resource}

@@ -15,6 +15,7 @@ from tests.kernel.scenarios.common import (
     run,
     running_kubelet,
     serving,
+    until_gone,
     until_healthy,
     with_only,
 )
@@ -94,6 +95,8 @@ async def changes(inventory, *kubelets):
     await run("sh", "-c", "ip link set pf1 name fabric && ip link set fabric up")
     await step("renamed", RENAMED, SLOTS)
     await run("rdma", "link", "delete", "rxe1")
+    for kubelet in kubelets:
+        await until_gone(kubelet, RENAMED)
     await step("deleted", RENAMED, [])
     await run("sh", "-c", "ip link set fabric down && ip link set fabric name pf1 && ip link set pf1 up")
     await eventually(lambda: Path("/sys/class/net/pf1/operstate").read_text() == "up\n")
