@@ -9,11 +9,12 @@ import sys
 from benchmarks.against import compare
 from tests.support.revisions import NoSuchRevision
 
-ANYWHERE = ["device_plugin", "nvidia", "scale", "holdings", "host", "churn", "node"]
+ANYWHERE = ["device_plugin", "nvidia", "amd", "sriov", "scale", "holdings", "host", "churn", "node", "scheduler"]
 ON_THE_LAB = ["dra", "dra_scale", "api_load", "handover"]
 PEER_OPTIONS = {
     "device_plugin": ["generic-device-plugin"],
     "nvidia": ["nvidia-device-plugin", "gpu-feature-discovery", "nvml"],
+    "amd": ["amd-device-plugin"],
 }
 
 

@@ -19,6 +19,7 @@ WANTED = {
         aer_dev_fatal aer_dev_nonfatal net/ drm/controlD* vfio-dev/*/ infiniband/ uio/*/ virtio[0-9]*/driver
         product_name mem_info_vram_total current_compute_partition current_memory_partition
         available_compute_partition available_memory_partition unique_id
+        ras/*_err_count ras/aca_* fw_version/*_fw_version ip_discovery/die/0/GC/0/revision power/runtime_status
         survivability_mode tile[0-9]*/physical_vram_size_bytes
     """,
     "/sys/bus/pci/drivers/*": "*:*:*.[0-7] module",
