@@ -1,6 +1,7 @@
 """For each scenario, the faults of the stubs that it must catch."""
 
 import asyncio
+import os
 from dataclasses import dataclass, field, replace
 
 from kubeplug.check.settings import Timeouts
@@ -15,12 +16,13 @@ class Fault:
     detail: str
     timeouts: Timeouts = PATIENT
     settings: dict = field(default_factory=dict)
+    after: str = ""
+    """A scenario that must have run."""
 
     async def assert_caught(self, stub, **settings):
         command = (*stub, *self.names.split())
-        outcome = (await check(*command, only=[self.scenario], timeouts=self.timeouts, **self.settings, **settings))[
-            self.scenario
-        ]
+        only = [f"{self.scenario} {self.after}"]
+        outcome = (await check(*command, only=only, timeouts=self.timeouts, **self.settings, **settings))[self.scenario]
         assert (outcome.result, self.detail in outcome.detail) == (self.result, True), outcome
         assert outcome.timeline
 
@@ -51,10 +53,41 @@ DEVICE_PLUGIN = [
     Fault("dp.list-size", "huge-list", "fail", "the limit is 4,194,304", SOON),
     Fault("dp.first-list", "empty-first", "warn", "had 0 of its 3 devices"),
     Fault("dp.first-list", "late-list", "warn", "s after Register", SOON),
+    Fault("dp.first-list", "piecemeal", "fail", "lacks dev-0, dev-1"),
     Fault("dp.stream-stays-open", "ends-stream", "fail", "the plugin ended ListAndWatch", SOON),
     Fault("dp.health-strings", "lower-case", "fail", "'healthy', which counts as unhealthy", SOON),
     Fault("dp.unique-ids", "repeated-id", "fail", "'dev-0' 2 times"),
     Fault("dp.allocate-one", "no-container", "fail", "no container response"),
+    Fault("dp.allocate-one", "many-devices one-bad-device", "fail", "Allocate of dev-21"),
+    Fault("dp.allocate-one", "empty-answer pre-start-ignored", "warn", "the container gets nothing"),
+    Fault("dp.allocate-several", "nothing-for-several", "fail", "gives the container nothing"),
+    Fault("dp.host-paths", "socket-as-device", "fail", "is a socket"),
+    Fault("dp.cdi-names", "spec-lacks-node", "fail", "the device '/dev/kubeplug-gone' of its CDI spec does not exist"),
+    Fault("dp.cdi-names", "spec-lacks-mount", "fail", "the mount '/kubeplug-gone'"),
+    Fault("dp.cdi-names", "spec-lacks-hook", "fail", "the hook '/kubeplug-gone'"),
+    Fault("dp.container-edits", "no-permissions", "fail", "has empty permissions"),
+    Fault("dp.container-edits", "mknod-only", "fail", "'m', so it cannot be opened"),
+    Fault("dp.container-edits", "no-container-path", "fail", "has no container path"),
+    Fault("dp.distinct-devices", "first-device", "fail", "all give /dev/null, which is dev-0's"),
+    Fault("dp.distinct-devices", "counts-only", "fail", "several at once also give /dev/full, /dev/zero"),
+    Fault("dp.distinct-devices", "takes-turns", "fail", "dev-0 gave /dev/null, and then dev-1's /dev/zero"),
+    Fault("dp.distinct-devices", "one-spec", "fail", "which is dev-2's"),
+    Fault("dp.distinct-devices", "one-node", "warn", "--shared example.com/stub"),
+    Fault("dp.distinct-devices", "one-node", "fail", "--exclusive says", settings={"exclusive": ["*"]}),
+    Fault("dp.container-restart", "pre-start-remembers", "fail", "it was never allocated"),
+    Fault("dp.container-restart", "clears-scratch", "fail", "stub.scratch' is gone"),
+    Fault("dp.container-restart", "spec-at-allocate", "fail", "after a reboot has erased the CDI specs", SOON),
+    Fault("dp.stream-dropped", "deaf-when-back", "fail", "after the devices were back failed"),
+    Fault("dp.stable-ids", "ids-by-order", "fail", "dev-0 gave /dev/null, and then dev-1's /dev/zero"),
+    Fault("dp.sigterm", "no-handler", "warn", "no handler for SIGTERM"),
+    Fault("plugin.pods", "no-permissions", "fail", "RunContainerError"),
+    Fault(
+        "plugin.keeps-serving",
+        "crashes-later",
+        "fail",
+        "exited with status 2; its last line was: panic: later",
+        after="dp.allocate-one",
+    ),
     Fault("dp.allocate-repeated", "keeps-books", "fail", "already taken"),
     Fault("dp.allocate-several", "first-id-only", "fail", "without /dev/full, /dev/zero"),
     Fault("dp.allocate-several", "first-variable-only", "fail", "without VISIBLE=dev-1, VISIBLE=dev-2"),
@@ -85,6 +118,8 @@ DEVICE_PLUGIN = [
     Fault("dp.leak-threads", "leaks-threads", "warn", "after every 15 restarts", SOON),
     Fault("dp.leak-memory", "leaks-memory", "warn", "MiB, after every", SOON),
 ]
+if os.path.exists("/dev/fuse"):  # It takes a node that a container may not open by default.
+    DEVICE_PLUGIN.append(Fault("dp.container-edits", "mounts-device", "warn", "only a privileged container"))
 
 DRA = [
     Fault("dra.get-info", "slow-get-info", "fail", "no answer in 1 s", SOON),
@@ -94,6 +129,18 @@ DRA = [
     Fault("dra.slices-published", "long-attribute", "fail", "has no slice of stub.example.com", BRIEF),
     Fault("dra.slices-complete", "missing-slice", "fail", "has 1 slice at generation 1, not 2", BRIEF),
     Fault("dra.prepare", "prepare-fails", "fail", "cannot reset the device"),
+    Fault("dra.prepare", "needs-parameters", "fail", "image is required. The claim has no parameters; if it needs"),
+    Fault("dra.prepare", "no-cdi-ids", "warn", "has no CDI ID"),
+    Fault("dra.prepare-each", "one-bad-device", "fail", "prepare of dev-2 failed"),
+    Fault("dra.prepare-each", "one-at-a-time", "fail", "another prepare is running"),
+    Fault("dra.prepare-several", "first-request", "fail", "the request 'second' does not get its dev-1"),
+    Fault("dra.claims-apart", "one-spec", "fail", "once another claim was prepared, no CDI spec"),
+    Fault("dra.claims-apart", "deletes-all-specs", "fail", "once another claim was unprepared, no CDI spec"),
+    Fault("dra.distinct-devices", "first-device", "fail", "which is dev-0's"),
+    Fault("dra.cdi-names", "spec-lacks-node", "fail", "'/dev/kubeplug-gone' of its CDI spec does not exist"),
+    Fault("dra.double-booking-restart", "forgets", "fail", "for a second claim"),
+    Fault("dra.health-versions", "health-unset", "warn", "which pods show as Unknown"),
+    Fault("dra.sigkill", "deaf-when-back", "fail", "prepare after the restart failed"),
     Fault("dra.prepare-repeated", "prepares-once", "fail", "for the second time failed: already prepared"),
     Fault("dra.unprepare-repeated", "unprepares-once", "fail", "for the second time failed: not prepared"),
     Fault("dra.unprepare-unknown", "unprepare-reads-claim", "fail", "claim not found"),

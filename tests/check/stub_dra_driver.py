@@ -1,6 +1,6 @@
 """A sound DRA driver, but for the faults that it is told to have. It finds the API server in its environment.
 
-Usage: stub_dra_driver.py ROOT [FAULT...]
+Usage: [STUB_DRIVER=NAME] stub_dra_driver.py ROOT [FAULT...]
 """
 
 import asyncio
@@ -20,9 +20,11 @@ from kubeplug.wire.rpc import RpcError, Status
 from kubeplug.wire.server import serve, streaming, unary
 
 ROOT, FAULTS = Path(sys.argv[1]), set(sys.argv[2:])
-NAME, NODE = "stub.example.com", os.environ["NODE_NAME"]
-ENDPOINT, REGISTRATION = ROOT / "plugins" / "stub.sock", ROOT / "plugins_registry" / "stub.sock"
-CHECKPOINT = ROOT / "plugins" / "stub.json"
+NAME, NODE = os.environ.get("STUB_DRIVER", "stub.example.com"), os.environ["NODE_NAME"]
+SHORT = NAME.partition(".")[0]
+ENDPOINT, REGISTRATION = ROOT / "plugins" / f"{SHORT}.sock", ROOT / "plugins_registry" / f"{SHORT}.sock"
+CHECKPOINT = ROOT / "plugins" / f"{SHORT}.json"
+CDI = Path("/var/run/cdi") if Path("/var/lib/kubelet") == ROOT else ROOT / "cdi"
 DEVICES = [f"{f'pid{os.getpid()}' if 'unstable-names' in FAULTS else 'dev'}-{number}" for number in range(3)]
 LEASE = 2
 
@@ -33,7 +35,9 @@ CONNECTION = http.client.HTTPSConnection(
     context=ssl.create_default_context(cafile=SERVER["certificate-authority"]),
 )
 IN_TURN = ThreadPoolExecutor(1)
-prepared = json.loads(CHECKPOINT.read_text()) if CHECKPOINT.exists() else {}
+prepared = json.loads(CHECKPOINT.read_text()) if CHECKPOINT.exists() and "forgets" not in FAULTS else {}
+preparing = []
+was_restarted = ENDPOINT.exists()
 
 
 async def api(path, body=None):
@@ -63,19 +67,28 @@ async def publish():
         "devices": [{"name": name, "attributes": {"model": {"string": model}}} for name in DEVICES],
     }
     while True:
-        if not await api(f"resourceslices/{NODE}"):
-            await api("resourceslices", {"metadata": {"name": NODE}, "spec": spec})
+        if not await api(f"resourceslices/{NODE}-{SHORT}"):
+            await api("resourceslices", {"metadata": {"name": f"{NODE}-{SHORT}"}, "spec": spec})
         if "publishes-once" in FAULTS:
             await asyncio.Event().wait()
         await asyncio.sleep(0.2)
 
 
 def spec_path(uid):
-    return ROOT / "cdi" / f"{uid}.json"
+    return CDI / (f"{SHORT}.json" if "one-spec" in FAULTS else f"{uid}.json")
 
 
 def write_spec(uid, names):
-    devices = [{"name": f"c{uid}-{name}", "containerEdits": {"env": [f"STUB={name}"]}} for name in [*names, "common"]]
+    def edits(name):
+        given = DEVICES[0] if "first-device" in FAULTS else name
+        nodes = [{"path": "/dev/kubeplug-gone"}] if "spec-lacks-node" in FAULTS else []
+        return {
+            "env": ["STUB=1" if name == "common" else f"STUB_{given.replace('-', '_')}={given}"],
+            "deviceNodes": nodes,
+        }
+
+    devices = [{"name": f"c{uid}-{name}", "containerEdits": edits(name)} for name in [*names, "common"]]
+    CDI.mkdir(exist_ok=True)
     spec = {"cdiVersion": "0.5.0", "kind": "example.com/stub", "devices": devices}
     spec_path(uid).write_text(json.dumps(spec | ({"comment": "hello"} if "invalid-spec" in FAULTS else {})))
 
@@ -88,7 +101,16 @@ async def prepare_one(claim):
     body = await api(f"namespaces/{claim.namespace}/resourceclaims/{claim.name}")
     if not body or (body["metadata"]["uid"] != claim.uid and "ignores-uid" not in FAULTS):
         raise ValueError("no such claim")
-    names = [result["device"] for result in body["status"]["allocation"]["devices"]["results"]]
+    allocation = body["status"]["allocation"]["devices"]
+    requests = {result["device"]: result["request"] for result in allocation["results"]}
+    names = list(requests)
+    parameters = [entry["opaque"]["parameters"] for entry in allocation.get("config", ())]
+    if "needs-parameters" in FAULTS and {"image": "a", "lanes": 2} not in parameters:  # This is sound.
+        raise ValueError("image is required")
+    if "one-bad-device" in FAULTS and DEVICES[-1] in names:
+        raise ValueError("it has no node")
+    if "deaf-when-back" in FAULTS and was_restarted:
+        raise ValueError("the lock is held")
     if set(names) - set(DEVICES) and "prepares-anything" not in FAULTS:
         if "fails-the-batch" in FAULTS:
             raise RpcError(Status.INTERNAL, "no such device")
@@ -99,18 +121,28 @@ async def prepare_one(claim):
         write_spec(claim.uid, names)
     prepared[claim.uid] = names
     CHECKPOINT.write_text(json.dumps(prepared))
-    order = -1 if "common-id-first" in FAULTS else 1
+
+    def parts(name):
+        return () if "no-cdi-ids" in FAULTS else (name, "common")[:: -1 if "common-id-first" in FAULTS else 1]
+
     return [
         {
             "pool_name": NODE,
             "device_name": name,
-            "cdi_device_ids": [f"example.com/stub=c{claim.uid}-{part}" for part in (name, "common")[::order]],
+            "request_names": [requests[names[0] if "first-request" in FAULTS else name]],
+            "cdi_device_ids": [f"example.com/stub=c{claim.uid}-{part}" for part in parts(name)],
         }
         for name in names
     ]
 
 
 async def prepare(request):
+    if "one-at-a-time" in FAULTS:
+        if preparing:
+            raise RpcError(Status.ABORTED, "another prepare is running")
+        preparing.append(request)
+        await asyncio.sleep(0.3)
+        preparing.clear()
     answers = {}
     for claim in request.claims:
         try:
@@ -128,15 +160,17 @@ async def unprepare(request):
             answers[claim.uid] = {"error": "claim not found"}
         if prepared.pop(claim.uid, None) is None and "unprepares-once" in FAULTS:
             answers[claim.uid] = {"error": "not prepared"}
-        spec_path(claim.uid).unlink(missing_ok=True)
+        for path in CDI.glob("*.json") if "deletes-all-specs" in FAULTS else [spec_path(claim.uid)]:
+            path.unlink(missing_ok=True)
     CHECKPOINT.write_text(json.dumps(prepared))
     return dra_pb2.UnprepareResponse(claims=answers)
 
 
 async def watch_health(_, send):
     lease = LEASE if "reports-once" in FAULTS else LEASE * 3
+    health = 0 if "health-unset" in FAULTS else 1
     entries = [
-        {"device": {"pool_name": NODE, "device_name": name}, "health": 1, "health_check_timeout_seconds": lease}
+        {"device": {"pool_name": NODE, "device_name": name}, "health": health, "health_check_timeout_seconds": lease}
         for name in DEVICES
     ]
     while True:
@@ -157,6 +191,7 @@ async def get_info(_):
 
 async def notify(_):
     registered.set()
+    print("registered", flush=True)
     return registration_pb2.Empty()
 
 

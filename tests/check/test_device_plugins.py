@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from kubeplug.check.catalog import BY_ID
+from kubeplug.errors import ConfigError
 from tests.check import faults, own_drivers
 from tests.check.running import BRIEF, DEVICE_STUB, all_but_passes, check
 
@@ -14,7 +15,7 @@ def test_every_scenario_has_a_fault_that_it_must_catch():
 
 
 async def test_the_sound_stub_passes_all():
-    outcomes = await check(*DEVICE_STUB, "stores-ids", "own-links", kubelet_version="1.34")
+    outcomes = await check(*DEVICE_STUB, "stores-ids", "own-links", "numbered-node", kubelet_version="1.34")
     assert list(outcomes) == [id for id in BY_ID if not id.startswith("dra.")]
     assert all_but_passes(outcomes) == {}
 
@@ -22,6 +23,21 @@ async def test_the_sound_stub_passes_all():
 @pytest.mark.parametrize("batch", faults.batches(faults.DEVICE_PLUGIN), ids=faults.name_batch)
 async def test_faults_are_caught(batch):
     await faults.assert_all_caught(batch, DEVICE_STUB)
+
+
+@pytest.mark.parametrize(
+    ("script", "result"), [('"$@"; true', "warn"), ('exec "$@"', "pass")], ids=["without exec", "with exec"]
+)
+async def test_sigterm_reaches_only_the_first_process(script, result):
+    (outcome,) = (await check("sh", "-c", script, "sh", *DEVICE_STUB, only=["dp.sigterm"])).values()
+    assert (outcome.result, "`exec`" in outcome.detail) == (result, result == "warn")
+
+
+async def test_a_flag_that_does_not_fit_the_plugin_is_refused():
+    with pytest.raises(
+        ConfigError, match=r"--shared 'fuse' matches no resource or driver; it serves example\.com/stub"
+    ):
+        await check(*DEVICE_STUB, shared=["fuse"])
 
 
 async def test_a_crash_or_a_hang_does_not_spoil_later_scenarios():

@@ -58,7 +58,7 @@ def test_accepted_failures_pass_and_strict_warnings_do_not(flags, fault, result,
     ("flags", "faults", "reason"),
     [
         (["--only", "dra.*"], [], "nothing was tried: the plugin is not a DRA driver"),
-        (["--skip", "dp.*"], [], "nothing was tried: left out by --skip"),
+        (["--skip", "dp.*,plugin.pods"], [], "nothing was tried: left out by --skip"),
         (["--accept", "*", "--only", "dp.reboot", "--timeout", 3], ["old-version"], "nothing was tried: plugin.start"),
         (["--only", "dp.unique-ids,dp.allocate-one", "--timeout", 3], ["lower-case"], "no device was handed out"),
     ],
@@ -123,6 +123,12 @@ def test_dra_without_an_api_server_says_how_to_get_one():
         (["--only", "", "--", SHELL], "--only is empty"),
         (["--accept", "nothing*", "--", SHELL], "matches no scenario"),
         (["--skip", "*", "--", SHELL], "leaves no scenario"),
+        (["--parameters", "{a: [}", "--", SHELL], "--parameters"),
+        (["--parameters", "image=a", "--", SHELL], "image=a"),
+        (["--parameters", "{kind: ResourceClaim}", "--", SHELL], "use --manifest"),
+        (["--parameters", "/dev/null", "--", SHELL], "it is empty"),
+        (["--parameters", f"{{a: {'x' * 11000}}}", "--", SHELL], "limit of 10,240 bytes"),
+        (["--manifest", "no-such.yaml", "--", SHELL], "no-such.yaml"),
         (["--timeout", "nan", "--", SHELL], "from 0.1 to 3600"),
         (["--kubelet-version", "1.2", "--", SHELL], "use one of 1.32"),
         (["--junit", "/dev/null/check.xml", "--", SHELL, "{root}"], "cannot write the --junit report"),
@@ -132,6 +138,22 @@ def test_bad_usage_is_refused_before_anything_runs(arguments, advice):
     result = CliRunner().invoke(main, ["check", *arguments])
     assert result.exit_code == 2
     assert advice in result.output
+
+
+@pytest.mark.parametrize(
+    ("limits", "flags", "status", "text"),
+    [
+        ("{example.com/stub: 2}", ["--only", "plugin.pods"], 0, "1 pod started and ended"),
+        ("{example.com/stub: 4}", ["--only", "plugin.pods"], 1, "pod.yaml: the pod mine: "),
+        ("{cpu: 1}", [], 2, "no Pod in it asks for a device"),
+        ("{example.com/stub: 1}", ["--skip", "plugin.*"], 2, "--manifest is run by plugin.pods"),
+    ],
+)
+def test_the_users_pods_are_run(limits, flags, status, text, tmp_path):
+    spec = f"{{containers: [{{name: app, resources: {{limits: {limits}}}}}]}}"
+    (pod := tmp_path / "pod.yaml").write_text(f"kind: Pod\nmetadata: {{name: mine}}\nspec: {spec}\n")
+    run = check("--manifest", pod, *flags, "-o", "json", "--", *DEVICE_STUB)
+    assert (run.returncode, text in run.stdout + run.stderr) == (status, True), run
 
 
 def test_the_list_and_the_manual_have_every_scenario():

@@ -1,7 +1,10 @@
 """`kubeplug check` on DRA drivers, with a real API server."""
 
+import asyncio
+import re
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from kubeplug.check import keeper
 from kubeplug.check.catalog import BY_ID
 from kubeplug.check.harness import Harness
+from kubeplug.check.inputs import read_manifest, read_parameters
 from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kubeplug.cluster.http import connect
 from tests.check import faults, own_drivers
@@ -29,6 +33,27 @@ async def main():
 
 asyncio.run(main())
 """
+MANIFEST = """
+kind: DeviceClass
+metadata: {name: stub}
+spec: {selectors: [{cel: {expression: device.driver == "stub.example.com"}}]}
+---
+kind: ResourceClaim
+metadata: {name: IMAGE}
+spec:
+  devices:
+    requests: [{name: card, exactly: {deviceClassName: stub}}]
+    config: [{opaque: {driver: stub.example.com, parameters: {image: IMAGE, lanes: 2}}}]
+""" + "".join(
+    f"""---
+kind: Pod
+metadata: {{name: {name}-IMAGE}}
+spec:
+  containers: [{{name: app, resources: {{claims: [{{name: card}}]}}}}]
+  resourceClaims: [{{name: card, resourceClaimName: IMAGE}}]
+"""
+    for name in ("one", "two")
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +83,26 @@ async def test_faults_are_caught(batch, kubeconfig):
     assert await leftovers(kubeconfig) == []
 
 
+async def test_the_user_gives_parameters_and_manifests(kubeconfig, tmp_path):
+    def manifest(image):
+        (path := tmp_path / f"{image}.yaml").write_text(MANIFEST.replace("IMAGE", image))
+        return read_manifest(path)
+
+    run = partial(check, *DRA_STUB, "needs-parameters", kubeconfig=kubeconfig)
+    given, bad = await asyncio.gather(
+        run(
+            only=["dra.prepare*,dra.bad-claim-in-batch,plugin.pods"],
+            parameters=read_parameters("{image: a, lanes: 2}"),
+            manifests=[manifest("a")],
+        ),
+        run(only=["plugin.pods"], manifests=[manifest("b")]),
+    )
+    assert (all_but_passes(given), given["plugin.pods"].detail) == ({}, "2 pods started and ended")
+    assert bad["plugin.pods"].result == "fail"
+    assert re.search(r"b\.yaml: the pod one-b: FailedPrepare.*image is required", bad["plugin.pods"].detail)
+    assert await leftovers(kubeconfig) == []
+
+
 def test_our_drivers_pass(kubeconfig, tmp_path):
     assert own_drivers.check_own_drivers(tmp_path, "dra", "--kubeconfig", kubeconfig) == [{}, {}, {}]
 
@@ -72,7 +117,7 @@ async def test_a_driver_without_devices_is_waited_for_once(kubeconfig, monkeypat
     monkeypatch.setattr(Harness, "wait", counting)
     outcomes = await check(*DRA_STUB, "long-attribute", only=["dra.prepare*"], timeouts=BRIEF, kubeconfig=kubeconfig)
     assert {(one.result, one.detail) for one in outcomes.values()} == {("skip", "stub.example.com publishes no device")}
-    assert waits == [None, 0]
+    assert waits == [None, 0, 0, 0]
 
 
 def test_it_finds_out_that_it_needs_an_api_server_and_ctrl_c_ends_that_too():

@@ -9,14 +9,18 @@ from typing import Self
 from kubeplug.check.scenario import Scenario
 from kubeplug.check.scenarios import (
     dp_allocation,
+    dp_answers,
     dp_leaks,
     dp_listing,
     dp_restarts,
     dra_claims,
+    dra_devices,
     dra_health,
     dra_registration,
     dra_restarts,
     start,
+    staying,
+    whole_pods,
 )
 from kubeplug.errors import ConfigError
 
@@ -24,12 +28,16 @@ _MODULES = (
     start,
     dp_listing,
     dp_allocation,
+    dp_answers,
     dp_restarts,
     dp_leaks,
     dra_registration,
     dra_claims,
+    dra_devices,
     dra_health,
     dra_restarts,
+    whole_pods,
+    staying,
 )
 
 # The passive ones come first, while the node of the first start is still there.
@@ -62,7 +70,7 @@ class Selection:
         """Whether the report has a row for it. The other API's scenarios have none unless they were asked for."""
         if self.only:
             return scenario.id in self.only
-        return not kinds or scenario.id.partition(".")[0] in kinds
+        return not kinds or scenario.id.partition(".")[0] in {*kinds, "plugin"}
 
 
 def _expand(flag: str, values: Iterable[str], known: Collection[str]) -> frozenset[str]:

@@ -6,24 +6,30 @@ One instance of the plugin runs at a time, except where a scenario asks for two:
 import asyncio
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID, uuid4
 
+from kubeplug.check.clock import Clock
 from kubeplug.check.process import Process, run_process
+from kubeplug.check.runtime import Runtime
 from kubeplug.check.scenario import Fail, Skip, some
-from kubeplug.check.settings import GENERATED_CDI, STATIC_CDI, CheckSettings
+from kubeplug.check.settings import STATIC_CDI, CheckSettings
 from kubeplug.cluster.api import Cluster
-from kubeplug.node import Node, WaitTimeout
+from kubeplug.node import Call, Node
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
+from kubeplug.node.layout import Layout
 from kubeplug.node.readiness import device_plugin_problem, listing_endpoint
-from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
+from kubeplug.system.tasks import first_of
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
+from kubeplug.wire.rpc import Reply, Request, RpcError, Status, Unary
+
+T = TypeVar("T")
 
 _BETWEEN_STARTS = 1.2  # No kubelet starts two within a second, so a plugin may put the time in a file's name.
 
@@ -36,6 +42,8 @@ class Environment:
     node_name: str
     kubeconfig: Path
     cluster: Cluster | None = None
+    server_pids: Collection[int] = ()
+    """Of an API server that the checker has started."""
 
 
 class Harness:
@@ -57,6 +65,14 @@ class Harness:
         """The scenarios so far, so that a later one need not blame the plugin twice."""
         self.findings: dict[object, Any] = {}
         """Measurements that several scenarios judge."""
+        self.last_scenario = ""
+        self.lapses: list[str] = []
+        """Each time that the plugin was found to have stopped serving with nothing done to it."""
+        self.clock = Clock(
+            lambda: [pid for one in self._instances for pid in one.pids],
+            lambda: self.node.timeline.changes.value,
+            environment.server_pids,
+        )
         self._stack = AsyncExitStack()
         self._next_launch = 0.0
         self._instances: list[Process] = []
@@ -72,14 +88,21 @@ class Harness:
         root = self.environment.root
         shutil.rmtree(root, ignore_errors=True)
         version, cluster, name = self.settings.kubelet_version, self.environment.cluster, self.environment.node_name
-        node = Node(root, kubelet_version=version, cluster=cluster, node_name=name)
+        specs = Runtime(self.settings, Layout(root)).cdi_directories
+        node = Node(root, kubelet_version=version, cluster=cluster, node_name=name, cdi_directories=specs)
         if self.settings.standard_paths:
             node.layout.static_cdi.mkdir(parents=True, exist_ok=True)
             node.layout.boot_id.write_text(f"{uuid4()}\n")
             with suppress(OSError):
                 shutil.copytree(STATIC_CDI, node.layout.static_cdi, dirs_exist_ok=True)
-        self.node = await self._stack.enter_async_context(node)
+        self.node = node
+        await self._stack.enter_async_context(node)
         self.needs_reset, self._next_launch = False, 0.0
+        await self.wait_for_wipe()
+
+    async def wait_for_wipe(self) -> None:
+        """Waits until a new kubelet has deleted the slices, which the node itself does only for a moment."""
+        await self.wait(self.node.kubelet.drivers.wiper.tried_at_start.is_set)
 
     async def launch(self) -> Process:
         """Starts an instance, which becomes `process`. An earlier one is left as it is."""
@@ -89,6 +112,7 @@ class Harness:
         self.note("starting the plugin")
         self.process = await self._stack.enter_async_context(run_process(launch, self._note_end))
         self._instances.append(self.process)
+        self.clock.notice_new_process()
         return self.process
 
     async def wait_for_start(self, serving: Callable[[], bool] = bool) -> None:
@@ -123,7 +147,8 @@ class Harness:
         """Makes sure that the plugin serves, on a new machine if a scenario has left this one in doubt."""
         if not self._starts_again:
             raise Skip("the plugin no longer starts")
-        if self.needs_reset or self.process.ended or self.missing():
+        await self.look_for_lapse()
+        if self.needs_reset:
             await self.reset()
             await self.launch()
             await self.wait(lambda: self.process.ended or not self.missing(), self.timeouts.start)
@@ -131,15 +156,51 @@ class Harness:
                 self._starts_again = False
                 raise Fail(f"it started once, but not again on a new node: {self.trouble()}")
 
+    async def look_for_lapse(self) -> None:
+        """Notes it if the plugin has stopped serving by itself, which a new node would hide."""
+        if self.needs_reset:
+            return
+        if not await self.wait(lambda: self.process.ended or not self.missing()) or self.process.ended:
+            self.needs_reset = True
+            self.lapses.append(f"some time after {self.last_scenario}, {self.trouble()}{self.last_words()}")
+
     def note(self, text: str) -> None:
         self.node.timeline.note("check", text)
 
+    def last_words(self) -> str:
+        return "".join(f"; its last line was: {line[:300]}" for line in self.process.output.lines(1))
+
+    # Every limit is on `clock`.
+
     async def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        try:
-            await self.node.wait_for(condition, self.timeouts.wait if seconds is None else seconds)
-        except WaitTimeout:
-            return False
-        return True
+        limit, start = self.timeouts.wait if seconds is None else seconds, time.monotonic()
+        met = False
+
+        def over() -> bool:
+            nonlocal met
+            return (met := bool(condition())) or self.clock.has_passed(limit, start)
+
+        await self.node.wait_for(over, None)
+        return met
+
+    async def within(self, seconds: float, method: str, call: Coroutine[Any, Any, T]) -> T:
+        """Gives a gRPC call a deadline."""
+
+        async def expire() -> T:
+            await self.clock.sleep(seconds)
+            raise RpcError(Status.DEADLINE_EXCEEDED, f"{method} got no answer in {seconds:g} s")
+
+        return await first_of(call, expire())
+
+    async def call(
+        self, resource: str, method: Unary[Request, Reply], request: Request, seconds: float | None = None
+    ) -> Reply:
+        """Calls a device plugin."""
+        answer = self.node.endpoint(resource).call(method, request)
+        return await self.within(seconds or self.timeouts.wait, method.name, answer)
+
+    def took(self, call: Call) -> float:
+        return self.clock.between(call.time, call.time + (call.seconds or 0))
 
     # What the plugin serves now.
 
@@ -203,17 +264,6 @@ class Harness:
             raise Skip("no device is healthy" if least == 1 else f"no resource has {least} healthy devices")
         return found
 
-    def locate(self, path: str | Path) -> Path:
-        return self.settings.locate(path, self.node.layout)
-
-    def unresolved(self, cdi_names: Iterable[str]) -> list[str]:
-        """Says why a runtime would refuse these CDI names, if it would."""
-        layout = self.node.layout
-        directories = dict.fromkeys(
-            [self.locate(STATIC_CDI), self.locate(GENERATED_CDI), layout.static_cdi, layout.cdi]
-        )
-        try:
-            resolve_cdi(sorted(cdi_names), *directories)
-        except CdiError as error:
-            return [str(error)]
-        return []
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime(self.settings, self.node.layout)

@@ -3,8 +3,8 @@
 Every descendant of the plugin stays its descendant, and it kills them all when the plugin ends or its own standard
 input closes. So nothing outlives the checker, however that ends, and no other process is ever signalled.
 
-It reads one line of JSON, then a line for each SIGTERM to send. On the descriptor in its argument it writes
-`started` or `error TEXT`, and then `ended STATUS`.
+It reads one line of JSON, then `STOP` or `WIND_UP` for each SIGTERM to send. On the descriptor in its argument it
+writes `started` or `error TEXT`, perhaps `unhandled`, and then `ended STATUS`.
 """
 
 import ctypes
@@ -15,7 +15,13 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+
+STOP = b"s"
+"""As a runtime does it: only the first process is signalled, and the others are killed when that ends."""
+WIND_UP = b"w"
+"""If the first process dies of the signal, as a shell does, the others get it too."""
 
 _SET_CHILD_SUBREAPER = 36
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
@@ -119,22 +125,29 @@ def _signal_all(number: int) -> bool:
     return bool(left)
 
 
-def _watch(plugin: int, wakeups: int) -> int:
-    status, asked = None, False
+def _handles_sigterm(pid: int) -> bool:
+    with open(f"/proc/{pid}/status", "rb") as file:
+        mask = next(line.split()[1] for line in file if line.startswith(b"SigCgt:"))
+    return bool(int(mask, 16) >> (signal.SIGTERM - 1) & 1)
+
+
+def _watch(plugin: int, wakeups: int, report: Callable[[str], None]) -> int:
+    status, winding_up, handled = None, False, True
     while True:
         ready = select.select([0, wakeups], [], [])[0]
         if wakeups in ready and signal.SIGTERM in os.read(wakeups, 4096):
             return -signal.SIGKILL
         if 0 in ready:
-            if not os.read(0, 4096):
+            if not (orders := os.read(0, 4096)):
                 return -signal.SIGKILL
             if status is None:
-                asked = True
+                winding_up, handled = WIND_UP in orders, _handles_sigterm(plugin)
                 os.kill(plugin, signal.SIGTERM)
         if (ended := _reap().get(plugin)) is not None:
             status = ended
-            # A shell or `go run` dies of SIGTERM without passing it on. The real plugin gets its turn too.
-            if not (asked and status == -signal.SIGTERM and _signal_all(signal.SIGTERM)):
+            if status == -signal.SIGTERM and not handled:
+                report("unhandled")
+            if not (winding_up and status == -signal.SIGTERM and _signal_all(signal.SIGTERM)):
                 return status
         elif status is not None and not descendants(os.getpid()):
             return status
@@ -163,7 +176,7 @@ def main() -> None:
         return
     try:
         report("started")
-        status = _watch(plugin, wakeups)
+        status = _watch(plugin, wakeups, report)
     finally:
         deadline = time.monotonic() + _KILL_TIMEOUT
         while _signal_all(signal.SIGKILL) and time.monotonic() < deadline:

@@ -61,7 +61,13 @@ class Process:
         self.started_at = time.monotonic()
         self.status: int | None = None
         """Set once it and all its descendants have ended. A signal's number is negative."""
+        self.lacked_handler = False
+        """SIGTERM ended it by default, which the kernel never lets happen to a container's first process."""
         self.output = Output()
+
+    @property
+    def pids(self) -> list[int]:
+        return [] if self.ended else [self._guard.pid, *keeper.descendants(self._guard.pid)]
 
     @property
     def ended(self) -> bool:
@@ -87,9 +93,9 @@ class Process:
                         return True
         return False
 
-    def terminate(self) -> None:
+    def terminate(self, order: bytes = keeper.STOP) -> None:
         if self._guard.stdin and not self._guard.stdin.is_closing():
-            self._guard.stdin.write(b"\n")
+            self._guard.stdin.write(order)
 
     def kill(self) -> None:
         if self._guard.stdin:
@@ -149,6 +155,7 @@ async def run_process(launch: Launch, on_end: Callable[[Process], None]) -> Asyn
             await guard.wait()
             read_output()
             ended = re.search(rb"^ended (-?\d+)$", reports, re.MULTILINE)
+            process.lacked_handler = b"\nunhandled\n" in reports
             process.status = int(ended[1]) if ended else -signal.SIGKILL
             answered.set()
             on_end(process)
@@ -163,7 +170,7 @@ async def run_process(launch: Launch, on_end: Callable[[Process], None]) -> Asyn
                 raise ConfigError(f"cannot run {launch.command[0]}: {reason}")
             yield process
         finally:
-            process.terminate()  # It may have hardware to put back in order.
+            process.terminate(keeper.WIND_UP)  # It may have hardware to put back in order.
             killer = loop.call_later(_GRACE, process.kill)
             try:
                 await finish([follower])

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Warn, duration, judge
+from kubeplug.node import WaitTimeout
+
+_NEVER = 1e9
 
 SETTLE = 0.2
 """A plugin counts as back once it has stayed for this long: the end of an old stream can undo a registration."""
@@ -17,6 +20,7 @@ SETTLE = 0.2
 @dataclass(frozen=True)
 class Recovery:
     seconds: float
+    """On the harness's clock."""
     exited: str = ""
     """How the process ended, if it had to be started again."""
     startup_time: float = 0.0
@@ -33,29 +37,29 @@ async def wait_for_recovery(
     registered_after, exited = since if anew else 0.0, ""
     # A plugin that has already stayed away for a whole wait is not one that merely retries slowly.
     limit = seconds or harness.timeouts.wait / (2 if "dp.kubelet-restart" in harness.failed else 1)
-    deadline, extended = time.monotonic() + limit, False
+    clock, began, allowed, extended = harness.clock, time.monotonic(), limit, False
 
     def gone() -> bool:
         return harness.process.ended or bool(harness.missing(registered_after))
 
     while True:
-        await harness.wait(lambda: harness.process.ended or not gone(), deadline - time.monotonic())
+        await harness.wait(lambda: harness.process.ended or not gone(), allowed - clock.since(began))
         back_at = time.monotonic()
         if not gone() and not await harness.wait(gone, SETTLE):
             harness.recovery = back_at - since
-            return Recovery(harness.recovery, exited)
+            return Recovery(clock.between(since, back_at), exited)
         if harness.process.ended:
             if exited:
                 raise Fail(f"it {exited}, and {harness.process.fate} when it was started again")
             exited, limit = harness.process.fate, harness.timeouts.start
             await harness.launch()
-            deadline = time.monotonic() + limit
-        elif time.monotonic() >= deadline and not extended and harness.dialling():
+            began, allowed = time.monotonic(), limit
+        elif clock.has_passed(allowed, began) and not extended and harness.dialling():
             # The plugin can only try again once the kubelet has given up on a socket that it wiped.
             await harness.wait(lambda: not harness.dialling(), harness.node.timers.dial)
-            extended, deadline = True, time.monotonic() + harness.timeouts.slow
-            limit = round(deadline - since)
-        elif time.monotonic() >= deadline:
+            extended, began, allowed = True, time.monotonic(), harness.timeouts.slow
+            limit = round(clock.since(since) + allowed)
+        elif clock.has_passed(allowed, began):
             raise Fail(f"not back after {limit:g} s: {harness.trouble(registered_after)}")
 
 
@@ -79,14 +83,39 @@ async def start_again_or_reset(harness: Harness) -> None:
     if not harness.failed & {"dp.sigkill", "dra.sigkill"}:
         with suppress(Fail):
             await start_again(harness)
+    harness.needs_reset |= harness.process.ended or bool(harness.missing())
     await harness.ensure_serving()
     harness.recovery = None
+
+
+async def restart_plugin(harness: Harness) -> None:
+    """As in an update of its DaemonSet."""
+    await harness.terminate(harness.process)
+    await start_again(harness)
+    harness.recovery = None
+
+
+async def reboot_with_plugin(harness: Harness) -> None:
+    """Pods are admitted again only once the plugin is back, since that race has a scenario of its own."""
+    await harness.kill()
+    await reboot_without_admission(harness)
+    await start_again(harness)
+    harness.recovery = None
+    harness.node.kubelet.workers.resume(0)
+
+
+async def reboot_without_admission(harness: Harness) -> None:
+    """The node would time its admission by the wall clock, so the caller begins it, with `workers.resume`."""
+    with suppress(WaitTimeout):
+        await harness.node.reboot(admission_delay=_NEVER, timeout=0)
+    await harness.wait_for_wipe()
 
 
 async def restart_kubelet(harness: Harness) -> float:
     """Restarts the kubelet, and returns the time at which the new one started."""
     await harness.node.stop_kubelet()
     await harness.node.start_kubelet()
+    await harness.wait_for_wipe()
     return harness.node.kubelet_started_at
 
 
@@ -95,7 +124,12 @@ async def stop_in_order(harness: Harness, sockets: Sequence[Path]) -> str:
     harness.needs_reset = True
     if not await harness.terminate(process):
         raise Warn(f"still running {harness.timeouts.wait:g} s after SIGTERM")
-    seconds = time.monotonic() - since
+    if process.lacked_handler:
+        raise Warn(
+            "its first process has no handler for SIGTERM, so in a container it ignores the signal, and is killed "
+            "at the end of the grace period; a shell script must start the plugin with `exec`"
+        )
+    seconds = harness.clock.since(since)
     problems = [f"it left {path.name} behind" for path in sockets if path.exists()]
     if process.status not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
         problems.insert(0, f"it {process.fate}")

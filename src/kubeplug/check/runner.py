@@ -1,5 +1,6 @@
 """Runs the chosen scenarios, one after another."""
 
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -9,19 +10,23 @@ from pathlib import Path
 
 from kubeplug.check.catalog import SCENARIOS, Selection
 from kubeplug.check.harness import Environment, Harness
+from kubeplug.check.keeper import descendants
 from kubeplug.check.reports import Report
 from kubeplug.check.scenario import Fail, Result, Scenario, ScenarioOutcome, Skip, Verdict, some, timeline_lines
 from kubeplug.check.scenarios.start import START, plugin_infos
+from kubeplug.check.scenarios.whole_pods import PODS
 from kubeplug.check.settings import CheckSettings
-from kubeplug.cluster.api import RESOURCE_SLICES, ApiError, slices_of
+from kubeplug.cluster.api import NODES, RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node.controlplane.envtest import find_programs, private_api_server
 from kubeplug.node.layout import STANDARD_ROOT, short_temporary_directory
 from kubeplug.node.timeline import excerpt
+from kubeplug.system.tasks import background
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
 _LOG_LINES = 15
 _KINDS = {"dp": "a device plugin", "dra": "a DRA driver"}
+_INCIDENTAL = (START.id, "plugin.keeps-serving")
 _FIRST_GRANT = {"dp": "dp.allocate-one", "dra": "dra.prepare"}
 
 
@@ -30,6 +35,8 @@ Progress = Callable[[str], None]
 
 
 async def run_check(settings: CheckSettings, selection: Selection, report: Report, progress: Progress) -> None:
+    if settings.manifests and (not selection.lists(PODS, ()) or PODS.id in selection.skipped):
+        raise ConfigError(f"--manifest is run by {PODS.id}, which --only or --skip leaves out; let it run")
     began = time.monotonic()
     try:
         async with AsyncExitStack() as stack:
@@ -56,6 +63,7 @@ async def _first_start(
         progress(START.id)
         harness = await stack.enter_async_context(aclosing(Harness(settings, environment)))
         await harness.reset()
+        await stack.enter_async_context(background(harness.clock.run()))
         return harness, await _attempt(harness, START)
 
     if not (settings.kubeconfig or settings.uses("kubeconfig")):
@@ -77,7 +85,10 @@ async def _with_cluster(environment: Environment, kubeconfig: Path | None) -> As
     from kubeplug.cluster.http import connect
 
     async with AsyncExitStack() as stack:
-        kubeconfig = kubeconfig or await stack.enter_async_context(private_api_server())
+        if kubeconfig is None:
+            others = set(descendants(os.getpid()))
+            kubeconfig = await stack.enter_async_context(private_api_server())
+            environment = replace(environment, server_pids=set(descendants(os.getpid())) - others)
         cluster = await stack.enter_async_context(connect(kubeconfig))
         await cluster.list(RESOURCE_SLICES, fields=slices_of(environment.node_name))
         try:
@@ -85,6 +96,7 @@ async def _with_cluster(environment: Environment, kubeconfig: Path | None) -> As
         finally:
             with suppress(ApiError):
                 await cluster.delete_all(RESOURCE_SLICES, fields=slices_of(environment.node_name))
+                await cluster.delete(NODES, environment.node_name)  # The node gives up on that if the server is slow.
 
 
 def _kinds(harness: Harness) -> set[str]:
@@ -98,6 +110,8 @@ async def _run_all(
     harness: Harness, start: ScenarioOutcome, selection: Selection, report: Report, progress: Progress
 ) -> None:
     kinds, failed = _kinds(harness), harness.failed
+    if start.result is not Result.FAIL:
+        harness.settings.check_against(harness.resources, harness.drivers)
 
     def keep(outcome: ScenarioOutcome) -> None:
         known = outcome.id in selection.accepted and outcome.result in (Result.FAIL, Result.WARN)
@@ -106,7 +120,7 @@ async def _run_all(
             failed.add(outcome.id)
 
     chosen = [scenario for scenario in SCENARIOS if scenario is not START and selection.lists(scenario, kinds)]
-    if start.result is Result.FAIL or selection.lists(START, {"plugin"}):
+    if start.result is Result.FAIL or selection.lists(START, kinds):
         keep(start)
     report.planned = len(report.outcomes) + len(chosen)
     for scenario in chosen:
@@ -116,15 +130,19 @@ async def _run_all(
             progress(scenario.id)
             keep(await _attempt(harness, scenario))
     if not report.failed():
-        report.inconclusive = _why_inconclusive(report.outcomes, selection, kinds)
+        report.inconclusive = _why_inconclusive(report.outcomes, harness.settings, selection, kinds)
     progress("cleaning up")
 
 
-def _why_inconclusive(outcomes: Sequence[ScenarioOutcome], selection: Selection, kinds: Collection[str]) -> str:
+def _why_inconclusive(
+    outcomes: Sequence[ScenarioOutcome], settings: CheckSettings, selection: Selection, kinds: Collection[str]
+) -> str:
     """A run says nothing if it only saw the plugin start, or if it meant to hand out a device and could not."""
-    proper = [one for one in outcomes if one.id != START.id]
+    proper = [one for one in outcomes if one.id not in _INCIDENTAL]
     if proper and all(one.result is Result.SKIP for one in proper):
         return f"nothing was tried: {some((one.detail for one in proper), separator='; ')}"
+    if settings.manifests and (pods := next(one for one in outcomes if one.id == PODS.id)).result is Result.SKIP:
+        return f"the manifests were not tried: {pods.detail}"
     grants = [one for one in proper if one.id in {_FIRST_GRANT[kind] for kind in kinds} - selection.skipped]
     if grants and all(one.result is Result.SKIP for one in grants):
         return f"no device was handed out: {grants[0].detail}. To check the rest alone, use --skip {grants[0].id}"
@@ -137,7 +155,7 @@ def _reason_to_skip(scenario: Scenario, selection: Selection, kinds: Collection[
         return "left out by --skip"
     if START.id in failed and not (scenario.passive and kind in kinds):
         return f"{START.id} failed"
-    if kind not in kinds:
+    if kind in _KINDS and kind not in kinds:
         return f"the plugin is not {_KINDS[kind]}"
     return next((f"{needed} failed" for needed in scenario.needs if needed in failed), "")
 
@@ -161,6 +179,9 @@ async def _attempt(harness: Harness, scenario: Scenario) -> ScenarioOutcome:
         result, detail = verdict.result, str(verdict)
     seconds = time.monotonic() - began
     outcome = ScenarioOutcome(id=scenario.id, result=result, seconds=seconds, detail=detail, recovery=harness.recovery)
+    harness.last_scenario = scenario.id
+    # A scenario answers for the state in which it has left the plugin, so that no later one blames it twice.
+    harness.needs_reset |= result is not Result.PASS and (harness.process.ended or bool(harness.missing()))
     if result in (Result.PASS, Result.SKIP):
         return outcome
     harness.needs_reset |= result is Result.FAIL

@@ -3,13 +3,16 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from kubeplug.check.inputs import Manifest
 from kubeplug.check.process import Launch
 from kubeplug.errors import ConfigError
+from kubeplug.model.text import name_some, printable
 from kubeplug.node.layout import STANDARD_ROOT, Layout
 from kubeplug.node.releases import NEWEST
 
@@ -54,6 +57,13 @@ class CheckSettings:
     standard_paths: bool = False
     kubeconfig: Path | None = None
     host_root: Path = Path("/")
+    parameters: Mapping[str, Any] | None = None
+    """The opaque configuration of every claim that a scenario makes."""
+    manifests: Sequence[Manifest] = ()
+    shared: Sequence[str] = ()
+    """Patterns of the resources whose IDs stand for one device on purpose."""
+    exclusive: Sequence[str] = ()
+    """Patterns of those in which each ID is a device of its own."""
 
     def uses(self, placeholder: str) -> bool:
         return any(placeholder in _PLACEHOLDER.findall(word) for word in self.command)
@@ -75,6 +85,24 @@ class CheckSettings:
                 f"this machine has a kubelet ({real_kubelet}), and nothing in the command keeps the plugin from it; "
                 "pass {plugin_dir} or {root} in the plugin's arguments, or use --standard-paths"
             )
+
+    def check_against(self, resources: Collection[str], drivers: Collection[str]) -> None:
+        """Raises `ConfigError` for a flag that does not fit what the plugin has turned out to serve."""
+        if self.parameters is not None and not drivers:
+            raise ConfigError("--parameters is for a DRA driver's claims, and this is a device plugin; leave it out")
+        resources = [*resources, *drivers]
+        served = printable(name_some(resources)) or "none"
+        for flag, patterns in ("--shared", self.shared), ("--exclusive", self.exclusive):
+            for pattern in patterns:
+                if not any(fnmatchcase(name, pattern) for name in resources):
+                    raise ConfigError(f"{flag} {pattern!r} matches no resource or driver; it serves {served}")
+        for name in resources:
+            if _matches(name, self.shared) and _matches(name, self.exclusive):
+                raise ConfigError(f"both --shared and --exclusive match {name}; narrow one")
+
+    def is_shared(self, resource: str) -> bool | None:
+        """None if the user has not said."""
+        return _matches(resource, self.shared) or (False if _matches(resource, self.exclusive) else None)
 
     def launch(self, layout: Layout, node_name: str, kubeconfig: Path) -> Launch:
         values = {
@@ -111,6 +139,10 @@ class CheckSettings:
             if path.is_relative_to(seen):
                 return real / path.relative_to(seen)
         return self.host_root / path.relative_to("/")
+
+
+def _matches(resource: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(resource, pattern) for pattern in patterns)
 
 
 def _check_program(program: str) -> None:

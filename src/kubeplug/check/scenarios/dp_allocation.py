@@ -1,25 +1,24 @@
 """What a device plugin answers when a pod is admitted and started. The node books none of these devices."""
 
-import os
-import stat
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from pathlib import Path
 
 from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import SETTLE
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, judge, some
+from kubeplug.model.edits import Edits
 from kubeplug.model.text import counted
+from kubeplug.node.kubelet.devicemanager.allocator import merge_responses
 from kubeplug.node.runtime.links import follow_links
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import RpcError, Status
 
 SUITE = Suite()
 
-_SAMPLE = 16
+SAMPLE = 64
 _ONE = ["dp.allocate-one"]
 _UNKNOWN_ID = "kubeplug-check-no-such-device"
 
@@ -37,6 +36,7 @@ class ContainerAnswer:
     mounts: Sequence[tuple[str, str]]
     cdi_names: Sequence[str]
     variables: Sequence[str]
+    edits: Edits
 
     @property
     def devices(self) -> frozenset[str]:
@@ -50,18 +50,22 @@ class ContainerAnswer:
 async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> ContainerAnswer | None:
     """Calls `Allocate` for one container. Returns None for an answer with no container in it."""
     request = methods.ALLOCATE.request(containers=[{"ids": ids}])
-    reply = await harness.node.endpoint(resource).call(methods.ALLOCATE, request, harness.timeouts.wait)
+    reply = await harness.call(resource, methods.ALLOCATE, request)
     if not reply.containers:
         return None
     edits = reply.containers[0]
-    annotated = (value for key, value in edits.annotations.items() if key.startswith("cdi.k8s.io/"))
+    merged, _ = merge_responses([edits])
+    annotated = {key: value for key, value in edits.annotations.items() if key.startswith("cdi.k8s.io/")}
+    names = [*merged.cdi_devices, *(name for value in annotated.values() for name in value.split(","))]
+    others = {key: value for key, value in edits.annotations.items() if key not in annotated}
     return ContainerAnswer(
         resource,
         ids,
         [(follow_links(node.host_path, harness.node.layout), node.container_path) for node in edits.devices],
         [(mount.host_path, mount.container_path) for mount in edits.mounts],
-        [device.name for device in edits.cdi_devices] + [name for value in annotated for name in value.split(",")],
+        names,
         [f"{name}={value}" for name, value in edits.envs.items()],
+        replace(merged, cdi_devices=names, annotations=others),
     )
 
 
@@ -77,6 +81,13 @@ async def allocate(harness: Harness, resource: str, ids: Sequence[str], occasion
     return given
 
 
+async def allocate_again(harness: Harness, occasion: str) -> None:
+    """Devices that are listed again are back only if a pod can have them."""
+    for name in () if {"dp.allocate-one", "dp.allocate-repeated"} & harness.failed else harness.resources:
+        if ids := harness.healthy(name)[:1]:
+            await allocate(harness, name, ids, occasion)
+
+
 def spread(ids: Sequence[str], most: int) -> list[str]:
     """A sample from end to end, since neighbours are often replicas of one device."""
     if len(ids) <= most:
@@ -90,7 +101,7 @@ async def _singles(harness: Harness) -> list[ContainerAnswer]:
         harness.findings[_singles] = [
             await allocate(harness, name, [id])
             for name, ids in harness.healthy_by_resource().items()
-            for id in spread(ids, _SAMPLE)
+            for id in spread(ids, SAMPLE)
         ]
     return list(harness.findings[_singles])
 
@@ -105,7 +116,7 @@ async def _several(harness: Harness) -> list[ContainerAnswer]:
     return list(harness.findings[_several])
 
 
-async def _answers(harness: Harness) -> list[ContainerAnswer]:
+async def judged_answers(harness: Harness) -> list[ContainerAnswer]:
     """The answers whose content is judged: for single devices, and for several if the plugin can give them."""
     answers = await _singles(harness)
     if "dp.allocate-several" not in harness.failed:
@@ -120,7 +131,15 @@ async def _answers(harness: Harness) -> list[ContainerAnswer]:
     fix="Answer Allocate for any listed ID, with one container response for each container request.",
 )
 async def allocate_one(harness: Harness) -> str:
-    return f"{counted(len(await _singles(harness)), 'device')}, one at a time"
+    answers = await _singles(harness)
+    judge(
+        warnings=[
+            f"the answer for {given.ids[0]} of {given.resource} is empty, so the container gets nothing"
+            for given in answers
+            if given.edits == Edits() and not harness.node.endpoint(given.resource).options.pre_start_required
+        ]
+    )
+    return f"{counted(len(answers), 'device')}, one at a time"
 
 
 @SUITE.add(
@@ -147,6 +166,8 @@ async def allocate_several(harness: Harness) -> str:
     for given in answers:
         alone = [one for one in singles if one.resource == given.resource and one.ids[0] in given.ids]
         what = f"Allocate of {some(given.ids)}"
+        if not given.everything and any(one.everything for one in alone):
+            raise Fail(f"{what} gives the container nothing")
         # A group's answer may be other than the sum of its devices', so only exactly one device's is a sure loss.
         for view in attrgetter("devices"), attrgetter("everything"):
             parts = [view(one) for one in alone]
@@ -188,7 +209,7 @@ async def allocate_unknown(harness: Harness) -> str:
     needs=_ONE,
 )
 async def host_paths(harness: Harness) -> str:
-    answers = await _answers(harness)
+    answers = await judged_answers(harness)
     nodes = sorted({host for given in answers for host, _ in given.nodes})
     mounts = sorted({host for given in answers for host, _ in given.mounts})
     if not nodes and not mounts:
@@ -198,23 +219,15 @@ async def host_paths(harness: Harness) -> str:
         warnings=[
             f"the mount {path!r} does not exist, so the runtime refuses it or mounts an empty directory"
             for path in mounts
-            if not (path and os.path.exists(harness.locate(path)))
+            if not harness.runtime.exists(path)
         ],
     )
     return f"{counted(len(nodes) + len(mounts), 'path')} found"
 
 
 def _node_problem(harness: Harness, path: str) -> str:
-    if not path.startswith("/"):
-        return "is not an absolute path"
-    try:
-        mode = harness.locate(path).stat().st_mode
-    except PermissionError:
-        raise Skip(f"this user may not look at {some([path])}") from None
-    except (OSError, ValueError):
-        return "is a dangling link" if os.path.islink(harness.locate(path)) else "does not exist"
-    # A made-up host root has plain files, since only root can make device nodes.
-    return "is a plain file" if stat.S_ISREG(mode) and harness.settings.host_root == Path("/") else ""
+    runtime = harness.runtime
+    return runtime.node_problem(path) or ("is a pipe, which must be a mount" if runtime.locate(path).is_fifo() else "")
 
 
 @SUITE.add(
@@ -224,7 +237,7 @@ def _node_problem(harness: Harness, path: str) -> str:
     needs=_ONE,
 )
 async def container_paths(harness: Harness) -> str:
-    answers = [given for given in await _answers(harness) if given.nodes or given.mounts]
+    answers = [given for given in await judged_answers(harness) if given.nodes or given.mounts]
     if not answers:
         raise Skip("the answers name no container path")
     shared = [entry for given in answers for entry in _shared_paths(given)]
@@ -245,19 +258,21 @@ def _shared_paths(given: ContainerAnswer) -> Iterator[tuple[str, list[str]]]:
 
 @SUITE.add(
     "dp.cdi-names",
-    why="A container cannot be created with a CDI name that no valid spec defines.",
+    why="A container cannot be created with a CDI name that no valid spec defines, or whose files the host lacks.",
     fix="Write the spec to {cdi_dir} before answering, with the kind and device names that the answer uses.",
     needs=_ONE,
 )
 async def cdi_names(harness: Harness) -> str:
-    names = {name for given in await _answers(harness) for name in given.cdi_names}
-    if names and harness.unresolved(names):  # The answers may be from an earlier node, whose specs went with it.
+    names = {name for given in await judged_answers(harness) for name in given.cdi_names}
+    if names and harness.runtime.unresolved(
+        names
+    ):  # The answers may be from an earlier node, whose specs went with it.
         harness.findings.pop(_singles)
         harness.findings.pop(_several, None)
-        names = {name for given in await _answers(harness) for name in given.cdi_names}
+        names = {name for given in await judged_answers(harness) for name in given.cdi_names}
     if not names:
         raise Skip("the answers name no CDI device")
-    judge(failures=harness.unresolved(names))
+    judge(failures=harness.runtime.unresolved(names))
     return f"{counted(len(names), 'name')} resolved"
 
 
@@ -279,9 +294,7 @@ async def preferred_allocation(harness: Harness) -> str:
             question = {"available_ids": available, "must_include_ids": required, "size": size}
             method, what = methods.GET_PREFERRED_ALLOCATION, f"{name}, asked for {size} of {len(available)},"
             try:
-                reply = await harness.node.endpoint(name).call(
-                    method, method.request(containers=[question]), harness.timeouts.wait
-                )
+                reply = await harness.call(name, method, method.request(containers=[question]))
             except RpcError as error:
                 raise Fail(f"{what} failed: {some([error])}") from error
             chosen = list(reply.containers[0].ids) if reply.containers else []
@@ -336,7 +349,7 @@ async def pre_start(harness: Harness) -> str:
             await ask_for(harness, name, ids)
         for occasion in "start", "restart":
             try:
-                await endpoints[name].call(method, method.request(ids=ids), harness.node.timers.pre_start)
+                await harness.call(name, method, method.request(ids=ids), harness.node.timers.pre_start)
             except RpcError as error:
                 raise Fail(f"{name}: the call at a container's {occasion} failed: {some([error])}") from error
     return "answered at a container's start and restart"

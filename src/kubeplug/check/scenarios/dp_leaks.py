@@ -1,6 +1,5 @@
 """What a device plugin holds on to, over many restarts of the kubelet."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -31,7 +30,7 @@ async def _soak(harness: Harness) -> Sequence[Usage]:
         try:
             harness.findings[_soak] = await _measure(harness)
         except (Fail, Skip) as verdict:
-            harness.findings[_soak] = str(verdict)
+            harness.findings[_soak], harness.needs_reset = str(verdict), True
             raise
     if isinstance(found := harness.findings[_soak], str):
         raise Skip(found)
@@ -45,12 +44,12 @@ async def _measure(harness: Harness) -> list[Usage]:
         raise too_slow
 
     async def one_round() -> Usage:
-        deadline = time.monotonic() + longest_round
+        began = time.monotonic()
         for _ in range(_ROUND):
             await _restart(harness)
-            if time.monotonic() > deadline:
+            if harness.clock.has_passed(longest_round, began):
                 raise too_slow
-        await asyncio.sleep(SETTLE)
+        await harness.clock.sleep(SETTLE)
         try:
             return harness.process.usage()
         except PermissionError:
@@ -59,7 +58,7 @@ async def _measure(harness: Harness) -> list[Usage]:
     usages = [await one_round() for _ in range(_ROUNDS)]
     if any(_leaks(usages, measure) for measure in _ALLOWED):
         # Old handlers may only be waiting for a timeout, after which their threads and memory are used again.
-        await asyncio.sleep(harness.timeouts.slow * 3)
+        await harness.clock.sleep(harness.timeouts.slow * 3)
         usages.append(await one_round())
     return usages
 

@@ -103,6 +103,7 @@ async def list_size(harness: Harness) -> str:
 async def first_list(harness: Harness) -> str:
     firsts = {one.resource: one for one in reversed(_accepted(harness)) if one.lists}
     judge(failures=[f"{one.resource} sent no list" for one in _accepted(harness) if one.resource not in firsts])
+    judge(failures=[problem for one in firsts.values() if (problem := _piecemeal(one))])
     sizes = {name: [len(received.message.devices) for received in one.lists] for name, one in firsts.items()}
     judge(
         warnings=[
@@ -111,7 +112,7 @@ async def first_list(harness: Harness) -> str:
             if counts[0] < counts[-1]
         ]
     )
-    delays = {name: one.lists[0].time - one.time for name, one in firsts.items()}
+    delays = {name: harness.clock.between(one.time, one.lists[0].time) for name, one in firsts.items()}
     judge(
         warnings=[
             f"the first list of {name} came {duration(delay)} after Register"
@@ -122,6 +123,13 @@ async def first_list(harness: Harness) -> str:
     if not (total := sum(counts[0] for counts in sizes.values())):
         raise Warn("it lists no devices, so nothing can be allocated; is the hardware there?")
     return f"{counted(total, 'device')} at once"
+
+
+def _piecemeal(endpoint: Endpoint) -> str:
+    lists = [{device.id for device in received.message.devices} for received in endpoint.lists]
+    if lost := sorted(set().union(*lists) - lists[-1]):
+        return f"a later list of {endpoint.resource} lacks {some(lost)}, and each list replaces the one before"
+    return ""
 
 
 @SUITE.add(

@@ -10,7 +10,9 @@ from pathlib import Path
 from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import (
     SETTLE,
+    Recovery,
     judge_recovery,
+    reboot_without_admission,
     restart_kubelet,
     start_again,
     start_again_or_reset,
@@ -18,18 +20,26 @@ from kubeplug.check.recovery import (
     wait_for_recovery,
 )
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, judge, some
-from kubeplug.check.scenarios.dp_allocation import allocate
-from kubeplug.node import Phase, WaitTimeout
+from kubeplug.check.scenarios.dp_allocation import allocate_again, spread
+from kubeplug.check.scenarios.dp_answers import contents_by_id
+from kubeplug.check.sharing import Contents, swaps
+from kubeplug.node import Phase
 
 SUITE = Suite()
 
 # They put the next restart before, inside and just after a quick plugin's registration.
 _BURST_PAUSES = (0, 0.001, 0.1, 0.003, 0.03, 0, 0.01, 0.002)
+_ALLOCATION = {"dp.allocate-one", "dp.allocate-repeated", "dp.distinct-devices"}
 _UNANSWERED = (Phase.PENDING, "")
 
 
 def _sockets(harness: Harness) -> list[Path]:
     return [endpoint.path for name in harness.resources if (endpoint := harness.endpoint(name)) and endpoint.path]
+
+
+async def _judge_return(harness: Harness, recovery: Recovery) -> str:
+    await allocate_again(harness, " after the devices were back")
+    return judge_recovery(harness, recovery)
 
 
 @SUITE.add(
@@ -40,10 +50,7 @@ def _sockets(harness: Harness) -> list[Path]:
 async def kubelet_restart(harness: Harness) -> str:
     recovery = await wait_for_recovery(harness, await restart_kubelet(harness))
     harness.findings["kubelet restart"] = recovery
-    for name in () if {"dp.allocate-one", "dp.allocate-repeated"} & harness.failed else harness.resources:
-        if ids := harness.healthy(name)[:1]:
-            await allocate(harness, name, ids, " after the restart")
-    return judge_recovery(harness, recovery)
+    return await _judge_return(harness, recovery)
 
 
 @SUITE.add(
@@ -56,7 +63,7 @@ async def restart_burst(harness: Harness) -> str:
     for pause in _BURST_PAUSES:
         await restart_kubelet(harness)
         await asyncio.sleep(pause)
-    return judge_recovery(harness, await wait_for_recovery(harness, await restart_kubelet(harness)))
+    return await _judge_return(harness, await wait_for_recovery(harness, await restart_kubelet(harness)))
 
 
 @SUITE.add(
@@ -68,7 +75,7 @@ async def stream_dropped(harness: Harness) -> str:
     since = time.monotonic()
     for name in harness.resources:
         harness.node.endpoint(name).drop()
-    return judge_recovery(harness, await wait_for_recovery(harness, since))
+    return await _judge_return(harness, await wait_for_recovery(harness, since))
 
 
 @SUITE.add(
@@ -86,7 +93,7 @@ async def socket_deleted(harness: Harness) -> str:
     ):
         harness.needs_reset = True
         raise Warn(f"not noticed in {timeout:g} s; the devices stay for as long as the open stream does")
-    return judge_recovery(harness, await wait_for_recovery(harness, since))
+    return await _judge_return(harness, await wait_for_recovery(harness, since))
 
 
 @SUITE.add(
@@ -107,9 +114,9 @@ async def overlapping_upgrade(harness: Harness) -> str:
     if gone := [path.name for path in _sockets(harness) if not path.exists()]:
         harness.needs_reset = True
         if await harness.wait(harness.missing, harness.timeouts.slow):  # It may yet notice, and close its server.
-            return judge_recovery(harness, await wait_for_recovery(harness, time.monotonic(), anew=False))
+            return await _judge_return(harness, await wait_for_recovery(harness, time.monotonic(), anew=False))
         raise Warn(f"the old instance deleted {some(gone)}, on which the new one serves")
-    return judge_recovery(harness, replace(recovery, startup_time=harness.startup))
+    return await _judge_return(harness, replace(recovery, startup_time=harness.startup))
 
 
 @SUITE.add(
@@ -119,13 +126,13 @@ async def overlapping_upgrade(harness: Harness) -> str:
 )
 async def sigkill(harness: Harness) -> str:
     await harness.kill()
-    return judge_recovery(harness, await start_again(harness))
+    return await _judge_return(harness, await start_again(harness))
 
 
 @SUITE.add(
     "dp.stable-ids",
     why="The kubelet remembers IDs, so after a change it hands out a held device again, and fails pods at a reboot.",
-    fix="Make IDs from the hardware, such as a serial number or a port, never from chance, the time or a PID.",
+    fix="Make IDs from the hardware, such as a serial number or a port, never from chance, the time or its order.",
 )
 async def stable_ids(harness: Harness) -> str:
     def listed() -> set[tuple[str, str]]:
@@ -134,10 +141,22 @@ async def stable_ids(harness: Harness) -> str:
 
     if not (before := listed()):
         raise Skip("no device was listed")
+    given = await _sample_contents(harness)
     await harness.kill()
     await start_again_or_reset(harness)
     judge(failures=[f"{name} no longer has {id!r}" for name, id in sorted(before - listed())])
+    now = await _sample_contents(harness)
+    judge(failures=[f"{name}: {swap}" for name in given for swap in swaps(given[name], now.get(name, {}))])
     return "the same IDs from a new process"
+
+
+async def _sample_contents(harness: Harness) -> dict[str, dict[str, Contents]]:
+    found = {}
+    for name in harness.resources:
+        if not (_ALLOCATION & harness.failed or harness.settings.is_shared(name)):
+            with suppress(Fail):  # Other scenarios judge that.
+                found[name] = await contents_by_id(harness, name, spread(sorted(harness.healthy(name)), 16))
+    return found
 
 
 @SUITE.add(
@@ -166,7 +185,7 @@ async def start_before_kubelet(harness: Harness) -> str:
     await harness.wait(lambda: process.ended, SETTLE)
     await harness.node.start_kubelet()
     recovery = await wait_for_recovery(harness, harness.node.kubelet_started_at)
-    return judge_recovery(harness, replace(recovery, startup_time=harness.startup))
+    return await _judge_return(harness, replace(recovery, startup_time=harness.startup))
 
 
 @SUITE.add(
@@ -187,8 +206,12 @@ async def reboot(harness: Harness) -> str:
     # A pod that is admitted and cannot start is at the same risk as one that runs.
     if refused := [pod for pod in node.pods if pod.phase is Phase.FAILED or (pod.phase, pod.reason) == _UNANSWERED]:
         raise Skip(f"no pod was admitted before the reboot: {some(pod.message or 'no answer' for pod in refused)}")
-    with suppress(WaitTimeout):  # A hanging PreStartContainer comes after admission.
-        await node.reboot(timeout=node.timers.admission_delay + harness.timeouts.slow)
+    await reboot_without_admission(harness)
+    left = node.timers.admission_delay - harness.clock.since(node.kubelet_started_at)
+    await harness.wait(lambda: not harness.missing(node.kubelet_started_at), left)
+    node.kubelet.workers.resume(0)
+    # A hanging PreStartContainer comes after admission.
+    await harness.wait(lambda: all(pod.phase is not Phase.PENDING for pod in node.pods), harness.timeouts.slow)
     if failed := [pod for pod in node.pods if pod.phase is Phase.FAILED]:
         raise Fail(f"the pod failed with {failed[0].reason}: {some(pod.message for pod in failed)}")
     if listed := [one.lists[0].time for name in harness.resources if (one := harness.endpoint(name))]:

@@ -1,6 +1,5 @@
 """What a DRA driver answers for claims, which a scenario allocates, prepares and unprepares in Kubernetes' place."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
@@ -8,12 +7,14 @@ from typing import Any
 from uuid import uuid4
 
 from kubeplug.check.harness import Harness
+from kubeplug.check.pods import new_name
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, is_refusal, judge, some
-from kubeplug.cluster.api import RESOURCE_CLAIMS
+from kubeplug.cluster.api import RESOURCE_CLAIMS, Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
 from kubeplug.node.controlplane.allocation import PublishedDevice, Request, Unschedulable
+from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.node.kubelet.dramanager.endpoint import claims_request
 from kubeplug.wire import dra_methods
@@ -32,6 +33,13 @@ class PrepareAnswer:
     error: str = ""
     devices: Sequence[tuple[str, str, tuple[str, ...]]] = ()
     """Pool, name and CDI IDs."""
+    requests: Sequence[Sequence[str]] = ()
+    """For each of the devices."""
+
+    def for_request(self, request: str) -> "PrepareAnswer":
+        """The part that a container gets which names this request."""
+        pairs = zip(self.devices, self.requests, strict=True)
+        return PrepareAnswer(devices=[device for device, names in pairs if request in names or not names])
 
     @property
     def cdi_ids(self) -> list[str]:
@@ -53,6 +61,12 @@ async def published(harness: Harness, driver: str) -> list[PublishedDevice]:
     return devices()
 
 
+async def usable(harness: Harness, driver: str) -> list[PublishedDevice]:
+    if not (devices := [device for device in await published(harness, driver) if not is_tainted(device)]):
+        raise Skip(f"every device of {driver} is tainted")
+    return devices
+
+
 class DriverClaims:
     """The claims that one scenario makes for one driver. Made by `for_each_driver`."""
 
@@ -61,10 +75,14 @@ class DriverClaims:
         self._harness = harness
         self._made: list[Claim] = []
 
-    async def allocated(self, *, count: int = 1, device: str | None = None) -> Claim:
+    async def allocated(
+        self, *, count: int = 1, device: str | None = None, requests: Sequence[str] = (Request.name,)
+    ) -> Claim:
         """Creates a claim and reserves it for a pod, as every claim is by the time that the kubelet prepares it."""
         await published(self._harness, self.driver)
-        claim = await self._create(Request(driver=self.driver, count=count, device=device))
+        claim = await self._create(
+            *(Request(name=name, driver=self.driver, count=count, device=device) for name in requests)
+        )
         try:
             await self._harness.node.scheduler.reserve(claim.name, claim.name, str(uuid4()), namespace=claim.namespace)
         except Unschedulable as error:
@@ -76,29 +94,31 @@ class DriverClaims:
         claim, cluster = await self._create(Request(driver=self.driver)), self._harness.node.cluster
         body = await cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
         result = {"request": Request().name, "driver": self.driver, "pool": pool, "device": "kubeplug-check-gone"}
+        parameters = self._harness.settings.parameters
+        config = {"source": "FromClaim", "opaque": {"driver": self.driver, "parameters": parameters}}
         body["status"] = {
-            "allocation": {"devices": {"results": [result]}},
+            "allocation": {"devices": {"results": [result], "config": [] if parameters is None else [config]}},
             "reservedFor": [{"resource": "pods", "name": claim.name, "uid": str(uuid4())}],
         }
         await cluster.update_status(RESOURCE_CLAIMS, body)
         return claim
 
-    async def _create(self, request: Request) -> Claim:
-        self._made.append(
-            claim := await self._harness.node.create_claim(f"kubeplug-check-{secrets.token_hex(4)}", request)
-        )
+    async def _create(self, *requests: Request) -> Claim:
+        configured = (replace(request, parameters=self._harness.settings.parameters) for request in requests)
+        self._made.append(claim := await self._harness.node.create_claim(new_name(), *configured))
         return claim
 
-    async def results(self, claim: Claim) -> list[tuple[str, str]]:
-        body = await self._harness.node.cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-        return [(result["pool"], result["device"]) for result in body["status"]["allocation"]["devices"]["results"]]
+    async def results(self, claim: Claim) -> list[Object]:
+        return results_of(await self._harness.node.cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace))
 
-    async def ask(self, *claims: Claim) -> dict[str, PrepareAnswer]:
-        """One NodePrepareResources call. The answers are by UID."""
-        reply = await self._call(dra_methods.PREPARE, claims)
+    async def ask(self, *claims: Claim, turns: int = 1) -> dict[str, PrepareAnswer]:
+        """One NodePrepareResources call. The answers are by UID. It may have to wait for `turns` calls in all."""
+        reply = await self._call(dra_methods.PREPARE, claims, turns)
         return {
             uid: PrepareAnswer(
-                answer.error, [(one.pool_name, one.device_name, tuple(one.cdi_device_ids)) for one in answer.devices]
+                answer.error,
+                [(one.pool_name, one.device_name, tuple(one.cdi_device_ids)) for one in answer.devices],
+                [list(one.request_names) for one in answer.devices],
             )
             for uid, answer in reply.claims.items()
         }
@@ -113,11 +133,16 @@ class DriverClaims:
             return str(error)
         return answers[claim.uid].error if claim.uid in answers else "no result for the claim"
 
-    async def prepare(self, claim: Claim, occasion: str = "") -> PrepareAnswer:
+    async def prepare(self, claim: Claim, occasion: str = "", *, turns: int = 1) -> PrepareAnswer:
         """Prepares the claim, and fails the scenario where the pod would be stuck."""
-        answers = await self.ask(claim)
+        answers = await self.ask(claim, turns=turns)
         _accept(f"prepare{occasion}", claim, {uid: answer.error for uid, answer in answers.items()})
         return answers[claim.uid]
+
+    async def try_one(self, occasion: str) -> None:
+        """Prepares and unprepares a new claim."""
+        await self.prepare(claim := await self.allocated(), occasion)
+        await self.unprepare(claim, occasion)
 
     async def cdi_ids(self, claim: Claim) -> list[str]:
         """Prepares it, for a scenario that has nothing to try without them."""
@@ -129,13 +154,14 @@ class DriverClaims:
         reply = await self._call(dra_methods.UNPREPARE, [claim])
         _accept(f"unprepare{occasion}", claim, {uid: answer.error for uid, answer in reply.claims.items()})
 
-    async def _call(self, methods: Mapping[str, Unary[Any, Reply]], claims: Sequence[Claim]) -> Reply:
+    async def _call(self, methods: Mapping[str, Unary[Any, Reply]], claims: Sequence[Claim], turns: int = 1) -> Reply:
         harness = self._harness
         if (endpoint := harness.dra_endpoint(self.driver)) is None:
             raise RpcError(Status.UNAVAILABLE, f"{self.driver} is not registered")
         await harness.wait(lambda: endpoint.connected or harness.process.ended)
-        timeout = min(harness.timeouts.start, harness.node.timers.prepare)
-        return await endpoint.call(methods[endpoint.service], claims_request(claims), timeout)
+        timeout = min(harness.timeouts.start * turns, harness.node.timers.prepare)
+        method = methods[endpoint.service]
+        return await harness.within(timeout, method.name, endpoint.call(method, claims_request(claims), None))
 
     async def aclose(self) -> None:
         """Unprepares and deletes every claim whatever the verdict, since a driver may have changed its hardware."""
@@ -179,19 +205,30 @@ def for_each_driver(body: Callable[[Harness, DriverClaims], Awaitable[str]]) -> 
 @SUITE.add(
     "dra.prepare",
     why="A pod stays pending for as long as its claim's prepare fails, and cannot end while its unprepare does.",
-    fix="Answer both calls with a result under each claim's UID, and name the allocated devices in the first.",
+    fix="If claims need parameters, use --parameters. Otherwise answer both calls with a result under each claim's "
+    "UID, and name the allocated devices in the first.",
     needs=[*NEEDS_DEVICES, "dra.endpoint"],
 )
 @for_each_driver
 async def prepare(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
-    prepared, allocated = await claims.prepare(claim), await claims.results(claim)
+    try:
+        prepared = await claims.prepare(claim)
+    except (Fail, RpcError) as error:
+        if harness.settings.parameters is not None or (isinstance(error, RpcError) and not is_refusal(error)):
+            raise
+        raise Fail(
+            f"{some([error])}. The claim has no parameters; if it needs some, give them with --parameters"
+        ) from error
+    allocated = [(result["pool"], result["device"]) for result in await claims.results(claim)]
     await claims.unprepare(claim)
     named = {(pool, device) for pool, device, _ in prepared.devices}
     if missing := [f"{pool}/{device}" for pool, device in allocated if (pool, device) not in named]:
         if named:
             raise Warn(f"the answer does not name {some(missing)}, so its health never reaches the pod")
         raise Warn("the answer has no devices, so the container gets nothing through CDI")
+    if not prepared.cdi_ids:
+        raise Warn("the answer has no CDI ID, so the container gets nothing through CDI")
     return f"{some(device for _, device in allocated)} prepared and unprepared"
 
 
@@ -206,7 +243,7 @@ async def prepare_repeated(harness: Harness, claims: DriverClaims) -> str:
     claim = await claims.allocated()
     first, second = await claims.prepare(claim), await claims.prepare(claim, " for the second time")
     lost = set(first.cdi_ids) - set(second.cdi_ids)
-    if lost and (not second.cdi_ids or harness.unresolved(lost)):  # The kubelet may keep either answer.
+    if lost and (not second.cdi_ids or harness.runtime.unresolved(lost)):  # The kubelet may keep either answer.
         raise Fail(f"the second answer no longer has {some(sorted(lost))}")
     if sorted(first.devices) != sorted(second.devices):
         raise Warn("the second answer differs from the first")
@@ -287,14 +324,14 @@ async def bad_claim_in_batch(harness: Harness, claims: DriverClaims) -> str:
 
 @SUITE.add(
     "dra.cdi-names",
-    why="A container cannot be created with a CDI ID that no valid spec defines.",
+    why="A container cannot be created with a CDI ID that no valid spec defines, or whose files the host lacks.",
     fix="Write a valid spec to {cdi_dir} before answering, with the kind and device names that the answer uses.",
     needs=NEEDS_PREPARE,
 )
 @for_each_driver
 async def cdi_names(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(await claims.allocated())
-    judge(failures=harness.unresolved(ids))
+    judge(failures=harness.runtime.unresolved(ids))
     return f"{counted(len(set(ids)), 'name')} resolved"
 
 
@@ -306,10 +343,18 @@ async def cdi_names(harness: Harness, claims: DriverClaims) -> str:
 )
 @for_each_driver
 async def double_booking(harness: Harness, claims: DriverClaims) -> str:
-    devices = [device for device in await published(harness, claims.driver) if not is_tainted(device)]
+    return await book_twice(harness, claims)
+
+
+async def book_twice(
+    harness: Harness, claims: DriverClaims, meanwhile: Callable[[Harness], Awaitable[None]] | None = None
+) -> str:
+    devices = await usable(harness, claims.driver)
     if not (names := [one.body["name"] for one in devices if not one.body.get("allowMultipleAllocations")]):
         raise Skip("no device is exclusive")
     await claims.prepare(first := await claims.allocated(device=names[0]))
+    if meanwhile:
+        await meanwhile(harness)
     harness.note(f"deleting the claim {first.name} without unpreparing it")
     await harness.node.delete_claim(first)
     second = await claims.allocated(device=names[0])

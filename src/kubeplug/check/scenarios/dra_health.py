@@ -52,6 +52,13 @@ async def health_versions(harness: Harness, claims: DriverClaims) -> str:
             raise Fail(f"{service} reports {some(map('/'.join, sorted(heard)))}, which no slice has")
         if unheard := sorted(devices - heard):
             warnings.append(f"{service} says nothing of {some(name for _, name in unheard)}")
+    latest = {
+        one.device.device_name: one.health
+        for report in harness.node.dra_endpoint(claims.driver).health_reports
+        for one in report.message.devices
+    }
+    if latest and not any(latest.values()):
+        warnings.append("the health of every device is left at 0, which pods show as Unknown")
     judge(warnings=warnings)
     return f"all devices on {some(services)}"
 
@@ -120,6 +127,7 @@ class _Leases:
     def __init__(self, harness: Harness) -> None:
         self.lapses: list[str] = []
         self.longest_gap = 0.0
+        self._clock = harness.clock
         self._default = harness.node.timers.health_lease
         self._release = find_release(harness.node.kubelet_version)
         self._read_until = 0.0
@@ -143,12 +151,14 @@ class _Leases:
         for device in report.message.devices:
             key, asked = (device.device.pool_name, device.device.device_name), device.health_check_timeout_seconds
             self._first.setdefault(key, report.time)
-            self.longest_gap = max(self.longest_gap, report.time - self._last.get(key, (report.time,))[0])
+            self.longest_gap = max(
+                self.longest_gap, self._clock.between(self._last.get(key, (report.time,))[0], report.time)
+            )
             self._last[key] = report.time, lease_seconds(asked, self._release, self._default)
 
     def _expire(self, now: float) -> None:
         self.lapses += [
             f"{name} was not reported again within its lease of {lease:g} s"
             for (_, name), (at, lease) in self._last.items()
-            if now - at > lease
+            if now - at > lease and self._clock.between(at, now) > lease
         ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, is_refusal, judge, some
-from kubeplug.check.scenarios.start import plugin_infos
+from kubeplug.check.scenarios.start import CLOSE_TO_LIMIT, missed_for_load, plugin_infos
 from kubeplug.cluster.api import Object
 from kubeplug.model.names import domain_problem
 from kubeplug.model.text import counted
@@ -42,9 +42,11 @@ async def get_info(harness: Harness) -> str:
             failures.append(f"the type is {call.reply.type!r}, not {dra_methods.PLUGIN_TYPE}")
         elif problem := domain_problem(call.reply.name.lower().replace("kubernetes.io", "k8s.io"), _LONGEST_NAME):
             failures.append(f"no ResourceSlice can have this driver name: {problem}")
-    judge(failures=failures, warnings=[f"at first, {call.error}" for call in missed])
-    slowest, limit = max(call.seconds or 0 for call in calls), harness.node.timers.get_info
-    if slowest > limit * 0.7:
+    judge(
+        failures=failures, warnings=[f"at first, {call.error}" for call in missed if not missed_for_load(harness, call)]
+    )
+    slowest, limit = max(map(harness.took, calls)), harness.node.timers.get_info
+    if slowest > limit * CLOSE_TO_LIMIT:
         raise Warn(f"answered in {duration(slowest)}, which is close to the limit of {limit:g} s")
     return f"answered in {duration(slowest)}"
 
@@ -94,7 +96,8 @@ async def _serves(harness: Harness, plugin: PluginInfo, version: str) -> bool:
     method = dra_methods.PREPARE[version]
     try:
         async with dial(plugin.endpoint) as connection:
-            await harness.node.timeline.call(connection, version, method, method.request(), harness.timeouts.wait)
+            call = harness.node.timeline.call(connection, version, method, method.request())
+            await harness.within(harness.timeouts.wait, method.name, call)
     except RpcError as error:
         if not is_refusal(error):
             raise

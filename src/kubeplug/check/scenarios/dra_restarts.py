@@ -1,20 +1,28 @@
 """A DRA driver through every restart: the kubelet's, the machine's and its own."""
 
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from kubeplug.check.harness import Harness
 from kubeplug.check.recovery import (
     Recovery,
     judge_recovery,
     restart_kubelet,
+    restart_plugin,
     start_again,
     start_again_or_reset,
     stop_in_order,
     wait_for_recovery,
 )
 from kubeplug.check.scenario import Fail, Skip, Suite, judge, some
-from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, DriverClaims, for_each_driver, published
+from kubeplug.check.scenarios.dra_claims import (
+    NEEDS_DEVICES,
+    NEEDS_PREPARE,
+    DriverClaims,
+    book_twice,
+    for_each_driver,
+    published,
+)
 from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 
 SUITE = Suite()
@@ -43,7 +51,15 @@ async def _slices_back(harness: Harness, count: int, since: float) -> float:
         )
         raise Fail(f"{found:,} of {count:,} devices are published {when}")
     harness.recovery = time.monotonic() - since
-    return harness.recovery
+    return harness.clock.since(since)
+
+
+async def _prepare_again(harness: Harness) -> None:
+    """A driver that is registered again is back only if a pod can have its devices."""
+    for driver in () if harness.failed.intersection(NEEDS_PREPARE) else harness.drivers:
+        with suppress(Skip):
+            async with aclosing(DriverClaims(harness, driver)) as claims:
+                await claims.try_one(" after the restart")
 
 
 @SUITE.add(
@@ -82,6 +98,7 @@ async def kubelet_restart(harness: Harness) -> str:
     await harness.node.slices.refresh()
     if len(harness.node.published) < count:
         recovery = Recovery(await _slices_back(harness, count, since), recovery.exited)
+    await _prepare_again(harness)
     judge_recovery(harness, recovery)
     return "registered again, and the slices came back"
 
@@ -96,7 +113,19 @@ async def sigkill(harness: Harness) -> str:
     await harness.kill()
     recovery = await start_again(harness)
     judge(failures=await harness.unreachable_drivers())
+    await _prepare_again(harness)
     return judge_recovery(harness, recovery)
+
+
+@SUITE.add(
+    "dra.double-booking-restart",
+    why="A driver that forgets its prepared claims when it restarts hands out a device that a container still uses.",
+    fix="Record prepared claims on disk before answering, and read them at the start.",
+    needs=[*NEEDS_PREPARE, "dra.double-booking", "dra.sigkill"],
+)
+@for_each_driver
+async def double_booking_restart(harness: Harness, claims: DriverClaims) -> str:
+    return await book_twice(harness, claims, restart_plugin)
 
 
 @SUITE.add(
@@ -110,9 +139,9 @@ async def cdi_after_restart(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(claim := await claims.allocated())
     await harness.terminate(harness.process)
     await start_again(harness)
-    await harness.wait(lambda: not harness.unresolved(ids), harness.timeouts.slow)
-    judge(failures=harness.unresolved(ids))
-    judge(failures=harness.unresolved((await claims.prepare(claim, " after the restart")).cdi_ids))
+    await harness.wait(lambda: not harness.runtime.unresolved(ids), harness.timeouts.slow)
+    judge(failures=harness.runtime.unresolved(ids))
+    judge(failures=harness.runtime.unresolved((await claims.prepare(claim, " after the restart")).cdi_ids))
     await claims.unprepare(claim, " after the restart")
     return "the names still resolve, and the claim can be unprepared"
 
@@ -128,11 +157,12 @@ async def cdi_after_erase(harness: Harness, claims: DriverClaims) -> str:
     ids = await claims.cdi_ids(claim := await claims.allocated())
     await harness.kill()
     await harness.node.reboot()
+    await harness.wait_for_wipe()
     await start_again(harness)
     # Up to 1.36 the kubelet adds the new answer to the one that it has stored.
     again = await claims.prepare(claim, " after the reboot")
     hint = "" if harness.settings.standard_paths else " (only --standard-paths also changes the boot ID)"
-    judge(failures=[problem + hint for problem in harness.unresolved([*ids, *again.cdi_ids])])
+    judge(failures=[problem + hint for problem in harness.runtime.unresolved([*ids, *again.cdi_ids])])
     return "the names resolve after the next prepare"
 
 

@@ -7,14 +7,23 @@ from kubeplug.check.scenario import Fail, Suite, duration, some
 from kubeplug.node import Call
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods
+from kubeplug.wire.rpc import Status
 
 SUITE = Suite()
+
+CLOSE_TO_LIMIT = 0.7
 
 _QUIET = 0.4  # Nothing says how many resources a plugin has, so it is done when it pauses.
 
 
 def plugin_infos(harness: Harness) -> list[Call]:
     return [call for call in harness.node.calls if call.method == methods.GET_INFO.name and call.seconds is not None]
+
+
+def missed_for_load(harness: Harness, get_info: Call) -> bool:
+    """Whether the kubelet gave up on a call only because the machine was busy. It tries again by itself."""
+    timed_out = get_info.status == Status.DEADLINE_EXCEEDED.name
+    return timed_out and harness.took(get_info) < harness.node.timers.get_info * CLOSE_TO_LIMIT
 
 
 @SUITE.add(
@@ -31,7 +40,7 @@ async def starts(harness: Harness) -> str:
     harness.drivers = sorted(harness.registered_drivers())
     served = [*harness.resources, *harness.drivers]
     if harness.process.ended:
-        raise Fail(f"it {harness.process.fate} {'after' if served else 'without'} registering{_last_log_line(harness)}")
+        raise Fail(f"it {harness.process.fate} {'after' if served else 'without'} registering{harness.last_words()}")
     if not served:
         raise Fail(_why_nothing(harness))
     return f"serves {some(served)} after {duration(harness.startup)}"
@@ -52,7 +61,8 @@ async def _watch_first_start(harness: Harness) -> None:
         return bool(harness.registered_drivers()) or any(map(harness.endpoint, harness.allocatable()))
 
     def turned_away() -> bool:
-        return bool(node.kubelet.plugins.problems) or any(endpoint.ended for endpoint in seen)
+        last_call_counts = not any(missed_for_load(harness, call) for call in plugin_infos(harness)[-1:])
+        return (bool(node.kubelet.plugins.problems) and last_call_counts) or any(endpoint.ended for endpoint in seen)
 
     def has_devices() -> bool:
         return bool(harness.registered_drivers()) or any(harness.allocatable().values())
@@ -65,17 +75,13 @@ async def _watch_first_start(harness: Harness) -> None:
         return not await harness.wait(lambda: state() != before, _QUIET)
 
     await harness.wait(lambda: state() and (process.ended or serving() or turned_away()), timeouts.start)
-    harness.startup = time.monotonic() - process.started_at
+    harness.startup = harness.clock.since(process.started_at)
     if seen or turned_away():  # A first refusal, or a first empty list, may not be the last word.
         await harness.wait(lambda: state() and (process.ended or has_devices()), timeouts.slow)
-    deadline = time.monotonic() + timeouts.wait
-    while serving() and not process.ended and time.monotonic() < deadline:
+    began = time.monotonic()
+    while serving() and not process.ended and not harness.clock.has_passed(timeouts.wait, began):
         if await stays_quiet() and all_listed():
             break
-
-
-def _last_log_line(harness: Harness) -> str:
-    return "".join(f"; its last line was: {line[:300]}" for line in harness.process.output.lines(1))
 
 
 def _why_nothing(harness: Harness) -> str:

@@ -16,6 +16,10 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
     return seconds
 
 
+def _names(values: tuple[str, ...]) -> list[str]:
+    return [name for value in values for name in value.replace(",", " ").split() or [value]]
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, metavar="-- COMMAND...", type=click.UNPROCESSED)
 @click.option("--list", "list_only", is_flag=True, help="Show the scenarios, and run nothing.")
@@ -50,6 +54,26 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
     metavar="DIR",
     help="Where to look for the host paths and CDI specs that the plugin names.",
 )
+@click.option(
+    "--parameters",
+    metavar="JSON|FILE",
+    help="DRA: the opaque parameters of every claim that the checker makes, in braces or in a YAML or JSON file.",
+)
+@click.option(
+    "--manifest",
+    "manifests",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Pods, with their claims and classes, that must start and end. Repeatable.",
+)
+@click.option(
+    "--shared",
+    multiple=True,
+    metavar="NAME",
+    help="A resource or DRA driver whose IDs stand for one device on purpose. Takes wildcards. Repeatable.",
+)
+@click.option("--exclusive", multiple=True, metavar="NAME", help="One in which each ID must be a device of its own.")
 @output_option
 @click.option("--junit", type=PATH, metavar="FILE", help="Also write a JUnit XML report.")
 @or_deployed
@@ -65,6 +89,10 @@ def check(
     standard_paths: bool,
     kubeconfig: Path | None,
     host_root: Path,
+    parameters: str | None,
+    manifests: tuple[Path, ...],
+    shared: tuple[str, ...],
+    exclusive: tuple[str, ...],
     output: str,
     junit: Path | None,
 ) -> None:
@@ -77,6 +105,7 @@ def check(
     The plugin is started and killed many times, and touches its real hardware.
     """
     from kubeplug.check.catalog import SCENARIOS, Selection
+    from kubeplug.check.inputs import read_manifest, read_parameters
     from kubeplug.check.reports import Report
     from kubeplug.check.runner import run_check
     from kubeplug.check.settings import CheckSettings, Timeouts
@@ -95,6 +124,8 @@ def check(
         return
     if not command:
         raise click.UsageError("give the plugin's command, as in: kubeplug check -- ./my-plugin --dir {plugin_dir}")
+    report = Report(command)
+    write_junit(junit, report)
     settings = CheckSettings(
         command=command,
         timeouts=Timeouts.of(timeout),
@@ -102,9 +133,11 @@ def check(
         standard_paths=standard_paths,
         kubeconfig=kubeconfig,
         host_root=host_root,
+        parameters=None if parameters is None else read_parameters(parameters),
+        manifests=list(map(read_manifest, manifests)),
+        shared=_names(shared),
+        exclusive=_names(exclusive),
     )
-    report = Report(command)
-    write_junit(junit, report)
     settings.check()
     with view.showing_progress(report) as progress:
         run_until_signalled(run_check(settings, selection, report, progress))
