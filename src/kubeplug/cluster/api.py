@@ -41,6 +41,9 @@ RESOURCE_SLICES = Kind("ResourceSlice", "resourceslices", *_DRA)
 RESOURCE_CLAIMS = Kind("ResourceClaim", "resourceclaims", *_DRA, namespaced=True)
 RESOURCE_CLAIM_TEMPLATES = Kind("ResourceClaimTemplate", "resourceclaimtemplates", *_DRA, namespaced=True)
 DEVICE_TAINT_RULES = Kind("DeviceTaintRule", "devicetaintrules", _DRA[0], ("v1", "v1beta2", "v1alpha3"))
+DAEMON_SETS = Kind("DaemonSet", "daemonsets", "apps", namespaced=True)
+PRIORITY_CLASSES = Kind("PriorityClass", "priorityclasses", "scheduling.k8s.io")
+ACCESS_REVIEWS = Kind("SelfSubjectAccessReview", "selfsubjectaccessreviews", "authorization.k8s.io")
 
 
 class ApiError(KubeplugError):
@@ -162,6 +165,19 @@ class Browser(Protocol):
 
     def each(self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None) -> AsyncIterator[Object]:
         """Lists in pages, so that only one page is in memory. It outlasts a busy server and an expired token."""
+
+
+class Operator(Browser, Protocol):
+    """What a person may also do, to try something out. `create` and `delete` are as for `Cluster`."""
+
+    async def create(self, kind: Kind, body: Object) -> Object: ...
+
+    async def delete(
+        self, kind: Kind, name: str, *, namespace: str | None = None, preconditions: Mapping[str, str] | None = None
+    ) -> None: ...
+
+    async def log(self, pod: str, *, namespace: str, container: str, last_lines: int | None = None) -> str:
+        """At most 1 MiB of what a container has printed."""
 
 
 def slices_of(node: str, driver: str | None = None) -> Fields:

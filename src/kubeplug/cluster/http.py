@@ -34,6 +34,7 @@ _PAGE_SIZE, _PAGE_TIMEOUT = 500, 60.0
 _PAGE_RETRIES = 10
 _PATIENCE, _PERSONS_PATIENCE = 10.0, 120.0
 """How long one request waits for a busy server."""
+_MOST_LOG_BYTES = 2**20
 _WATCH_SECONDS = 300, 600
 _PROTOBUF = "application/vnd.kubernetes.protobuf"
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE", "deletecollection": "DELETE"}
@@ -75,7 +76,7 @@ class _Page(msgspec.Struct):
 
 
 class HttpCluster:
-    """Implements `Cluster` and `Browser`. Made by `connect` and `browse`."""
+    """Implements `Cluster` and `Operator`. Made by `connect` and `browse`."""
 
     def __init__(self, session: Session, patience: float, requests: Counter[tuple[str, str, str]]) -> None:
         self._session = session
@@ -196,6 +197,18 @@ class HttpCluster:
 
     async def delete_all(self, kind: Kind, *, namespace: str | None = None, fields: Fields | None = None) -> None:
         await self._call(_Request("deletecollection", kind, namespace, query=_selector(fields)))
+
+    async def log(self, pod: str, *, namespace: str, container: str, last_lines: int | None = None) -> str:
+        query = {"container": container, "limitBytes": str(_MOST_LOG_BYTES)}
+        query |= {"tailLines": str(last_lines)} if last_lines else {}
+        request = _Request("get", api.PODS, namespace, pod, query=query, subresource="log")
+
+        async def attempt() -> bytes:
+            with self._counting(request), self._translating(request):
+                async with self._open(request) as (_, response):
+                    return await response.aread()
+
+        return (await self._pauses.retry((request.verb, request.kind), attempt)).decode(errors="replace")
 
     async def _replace(self, kind: Kind, body: Object, subresource: str) -> Object:
         metadata = body["metadata"]
@@ -333,7 +346,7 @@ async def connect(
 
 
 @asynccontextmanager
-async def browse(context: Context, *, attended: bool = True) -> AsyncIterator[api.Browser]:
+async def browse(context: Context, *, attended: bool = True) -> AsyncIterator[api.Operator]:
     """As `connect`, for a person's context. Unless `attended`, nothing is printed, and nothing is asked."""
     async with open_session(lambda _: context, context, attended=attended) as session:
         if attended:

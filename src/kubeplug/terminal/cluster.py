@@ -22,7 +22,9 @@ def cluster_options(command: Command) -> Command:
             metavar="FILE",
             help="[default: the files in KUBECONFIG, or ~/.kube/config]",
         ),
-        click.option("--context", metavar="NAME", shell_complete=_contexts, help="[default: the current context]"),
+        click.option(
+            "--context", metavar="NAME", shell_complete=complete_contexts, help="[default: the current context]"
+        ),
         click.option(
             "-n",
             "--namespace",
@@ -42,11 +44,16 @@ def complete_pods(ctx: click.Context, _: click.Parameter, typed: str) -> list[st
     return _matching(typed, lambda: [namespace + slash + name for name in _names(ctx, api.PODS, chosen)])
 
 
+def complete_nodes(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Only once a context is named."""
+    return _matching(typed, lambda: _names(ctx, api.NODES, None)) if ctx.params.get("context") else []
+
+
 def _namespaces(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     return _matching(typed, lambda: _names(ctx, api.NAMESPACES, None))
 
 
-def _contexts(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+def complete_contexts(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     from kubeplug.cluster.contexts import known_contexts
 
     return _matching(typed, lambda: known_contexts(ctx.params.get("kubeconfig")))
