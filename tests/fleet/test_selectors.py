@@ -1,10 +1,11 @@
-"""What of CEL is evaluated, and that the rest is never guessed."""
+"""What of CEL `why` evaluates without the extra, and that the rest is never guessed."""
 
 import pytest
 
 from kubeplug.fleet.objects import Device
 from kubeplug.fleet.selectors import selects
 from tests.fleet.objects import DRIVER, device
+from tests.scheduling.expressions import without_cel
 
 ATTRIBUTES = {"model": {"string": "A && B!"}, "index": {"int": 2}, "k8s.io/root": {"bool": True}, "v": {"version": "1"}}
 DEVICE = Device.of(DRIVER, "pool", device(attributes=ATTRIBUTES))
@@ -30,5 +31,6 @@ DEVICE = Device.of(DRIVER, "pool", device(attributes=ATTRIBUTES))
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_selects(expression, expected):
+def test_selects(expression, expected, monkeypatch):
+    without_cel(monkeypatch)
     assert selects([expression.replace("OWN", f'device.attributes["{DRIVER}"]')], DEVICE) is expected

@@ -25,6 +25,7 @@ from tests.fleet.objects import (
     waiting,
     with_more,
 )
+from tests.scheduling.expressions import without_cel
 
 ONE = {GPU: 1}
 APP, CLAIMING = pod(limits=ONE), pod(claim="mine")
@@ -68,6 +69,14 @@ def asking(**fields):
     return [pod(claim="mine", said=NO_CLAIMS if fields.pop("refused", False) else None), claim(exactly(**fields))]
 
 
+def two_alike(attribute):
+    body = claim(exactly(count=2))
+    body["spec"]["devices"]["constraints"] = [{"matchAttribute": f"{DRIVER}/{attribute}"}]
+    return body
+
+
+T4 = device("gpu-1", attributes={"model": {"string": "T4"}})
+TWO_MODELS = devices(device(), T4)
 CASES = {
     "a slip": ([node(), pod(limits={"example.com/gpus": 1})], "misspelt", f"Did you mean {GPU}?"),
     "another domain": (
@@ -344,10 +353,54 @@ CASES = {
         "no-match",
         "Did you mean model?",
     ),
-    "DRA, hard CEL": (
-        [*DRA, devices(device()), *asking(selectors=cel(f"{MODEL}.matches('H.*')"), refused=True)],
+    "DRA, a pattern": (
+        [*DRA, devices(device()), *asking(selectors=cel(f"has({MODEL})", f"{MODEL}.matches('H.*')"))],
+        "no-match",
+        f"`{MODEL}.matches('H.*')` rules out 1 device: a/gpu-0.",
+    ),
+    "DRA, a function that only Kubernetes has": (
+        [*DRA, devices(device()), *asking(selectors=cel(f"isIP({MODEL})"), refused=True)],
         "unknown",
-        "cannot evaluate",
+        "lacks Kubernetes' function isIP",
+    ),
+    "DRA, too few after a selector": (
+        [*DRA, TWO_MODELS, *asking(count=2, selectors=cel(f"{MODEL} != 'T4'"))],
+        "too-few",
+        "!= 'T4'` rules out 1 device: a/gpu-1.",
+    ),
+    "DRA, a selector that fails before it matches": (
+        [*DRA, devices(device(attributes={}), device("gpu-1")), *asking(selectors=cel(f"{MODEL} == 'A100'"))],
+        "no-match",
+        "fails on the device gpu-0: no such key: model",
+    ),
+    "DRA, a constraint": (
+        [*DRA, TWO_MODELS, CLAIMING, two_alike("model")],
+        "constraint",
+        f"the constraint matchAttribute {DRIVER}/model cannot be met. a: the claim mine: ",
+    ),
+    "DRA, a slip in a constraint": ([*DRA, TWO_MODELS, CLAIMING, two_alike("modle")], "constraint", "mean model?"),
+    "DRA, a constraint that a held device would meet": (
+        [*DRA, devices(device(), T4, device("gpu-2")), held(), CLAIMING, two_alike("model")],
+        "constraint",
+        "of 2 free devices, at most 1 share a value",
+    ),
+    "DRA, a constraint that another node meets": (
+        [
+            *(*DRA, TWO_MODELS, node("b", None), devices(device(), device("gpu-1"), on="b")),
+            *(pod(claim="mine", said=NO_CLAIMS), two_alike("model")),
+        ],
+        "unknown",
+        "look free on b, but",
+    ),
+    "DRA, parts that overlap each other": (
+        [*DRA, devices(device(**PART), device("part", **PART), sharedCounters=CARD), *asking(count=2)],
+        "not-together",
+        "finds 2 free, but too few of them can be had together",
+    ),
+    "DRA, shares that add up": (
+        [*SHARED, CLAIMING, claim(*(exactly(capacity={"requests": {"memory": "6Gi"}}) | {"name": n} for n in "xy"))],
+        "not-together",
+        "beside request 'x'",
     ),
     "DRA, overlap": (
         [
@@ -363,7 +416,7 @@ CASES = {
     "DRA, a second choice": (
         [
             *(*DRA, devices(device()), CLAIMING),
-            claim({"name": "one", "firstAvailable": [exactly(count=2)["exactly"], exactly()["exactly"]]}),
+            claim({"name": "one", "firstAvailable": [exactly(count=n)["exactly"] | {"name": f"n{n}"} for n in (2, 1)]}),
         ],
         "not-devices",
         "scheduler",
@@ -471,6 +524,14 @@ def test_it_says_which_right_is_missing_and_claims_no_more_than_it_read(server, 
     answer = json.loads(run("why", "app", "-o", "json"))
     assert [finding["cause"] for finding in answer["findings"]] == [cause]
     assert [f"you may not list {refused.split()[-1]}" in note for note in answer["notes"]] == [True]
+
+
+def test_without_the_extra_it_judges_what_it_can_and_names_the_extra(server, run, monkeypatch):
+    without_cel(monkeypatch)
+    server.objects = [*DRA, devices(device()), *asking(selectors=cel(f"{MODEL}.matches('H.*')"), refused=True)]
+    assert "counted as a match. Install kubeplug[cel]" in " ".join(run("why", "app").split())
+    server.objects = [*DRA, TWO_MODELS, CLAIMING, two_alike("model")]
+    assert "the constraint matchAttribute" in " ".join(run("why", "app").split())
 
 
 def test_a_cluster_without_dra_is_no_fault(server, run):

@@ -9,6 +9,8 @@ import yaml
 
 from kubeplug.cli.node.control import Admit
 from kubeplug.fleet.objects import Device
+from kubeplug.scheduling import selectors as cel
+from kubeplug.scheduling.selectors import basic
 from kubeplug.fleet.selectors import attributes_named, drivers_named, selects
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
 from kubeplug.node.controlplane.allocation import Unschedulable, allocate, published_devices
@@ -135,6 +137,10 @@ def cdi_yaml(content, directory):
 def selector(content, _):
     selectors = [content.decode(errors="replace")]
     drivers_named(selectors), attributes_named(selectors)
+    with suppress(cel.SelectorError):
+        basic.check(selectors[0])
+    with suppress(cel.SelectorError):
+        basic.first_unmet(selectors, published_devices([a_slice("n", _DEVICE)])[0])
     verdict = selects(selectors, Device.of(DRIVER, "pool", _DEVICE))
     assert verdict is None or isinstance(verdict, bool)
     return verdict is not None

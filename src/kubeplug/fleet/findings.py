@@ -15,6 +15,8 @@ PLUGIN_HELP = (
     "Start the plugin on the node: see `kubectl describe pod` and `kubectl logs --previous` for its pod, and its "
     "DaemonSet's nodeSelector and tolerations. Under systemd, see `systemctl status kubeplug`."
 )
+SELECTOR_FAILS = "A selector fails on one of the devices, and the scheduler then gives up on the pod."
+SELECTOR_HELP = "Mend it, or guard an attribute that only some devices have with has(), and create the claim anew."
 OUTAGE_HELP = {
     "unhealthy": f"Repair, reset or replug the device. Its plugin's log says more, as does {ON_THE_NODE}.",
     "lost": "Plug the device in again, or see the node's kernel log for why it left. A new ID also reads as a loss.",

@@ -8,15 +8,19 @@ from fractions import Fraction
 from functools import lru_cache
 from sys import intern
 
+import msgspec
+
 from kubeplug.cluster.api import Kind, Object
+from kubeplug.model.dra_names import PARENT_ATTRIBUTE
+from kubeplug.model.frozen import EMPTY
 from kubeplug.model.names import RESOURCES_ANNOTATION
 from kubeplug.model.quantity import parse_quantity
+from kubeplug.scheduling.claims import expressions
+from kubeplug.scheduling.devices import DeviceKey, PublishedDevice
+from kubeplug.scheduling.taints import selected_by
 
 CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
 """Every DeviceClass is also an extended resource, under this prefix."""
-
-DeviceKey = tuple[str, str, str]
-"""The driver, the pool and the device's name."""
 
 amount = lru_cache(4096)(parse_quantity)
 
@@ -100,7 +104,9 @@ class Device:
     """One of a ResourceSlice."""
 
     key: DeviceKey
-    attributes: Mapping[str, object]
+    encoded: bytes
+    """All of it, as JSON, for the few that the allocator is asked about."""
+    parent: object
     capacity: Mapping[str, Fraction]
     default_shares: Mapping[str, Fraction] | None
     """What a request takes of each capacity unless it says. None if the device has one holder at a time."""
@@ -119,12 +125,16 @@ class Device:
         }
         return cls(
             (driver, pool, intern(body["name"])),
-            {bare(name): _attribute(value) for name, value in body.get("attributes", {}).items()},
+            msgspec.json.encode(body),
+            PublishedDevice(driver, pool, body, {}).attribute(PARENT_ATTRIBUTE),
             {name: amount(entry["value"]) for name, entry in capacity.items()},
             shares if body.get("allowMultipleAllocations") else None,
             tuple(body.get("taints", ())),
             tuple(pair for use in body.get("consumesCounters", ()) for pair in _counters(use["counterSet"], use)),
         )
+
+    def published(self, counter_sets: Mapping[str, Object] = EMPTY) -> PublishedDevice:
+        return PublishedDevice(*self.key[:2], msgspec.json.decode(self.encoded), counter_sets)
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,9 +262,7 @@ class Fleet:
                 )
 
     def add_taint_rule(self, body: Object) -> None:
-        chosen = body["spec"].get("deviceSelector")
-        if chosen is not None and chosen.keys() <= {"driver", "pool", "device"}:  # Up to 1.34 it could have CEL.
-            key = chosen.get("driver", ""), chosen.get("pool", ""), chosen.get("device", "")
+        if key := selected_by(body):
             self.taint_rules.setdefault(key, []).append(body["spec"]["taint"] | {"rule": body["metadata"]["name"]})
 
     def add_node_event(self, body: Object) -> None:
@@ -315,10 +323,6 @@ def condition(body: Object, kind: str) -> Object:
     return next((entry for entry in body.get("status", {}).get("conditions") or () if entry["type"] == kind), {})
 
 
-def expressions(body: Object) -> tuple[str, ...]:
-    return tuple(selector["cel"]["expression"] for selector in body.get("selectors") or () if "cel" in selector)
-
-
 def quantities(texts: Mapping[str, str], driver: str) -> dict[str, Fraction]:
     return {name.removeprefix(f"{driver}/"): amount(text) for name, text in texts.items()}
 
@@ -339,14 +343,6 @@ def _extended(resources: Mapping[str, str]) -> dict[str, int]:
         for name, count in resources.items()
         if "/" in name and ("kubernetes.io/" not in name or name.startswith(CLASS_RESOURCE_PREFIX))
     }
-
-
-def _attribute(value: Object) -> object:
-    """A version becomes a tuple, so that it is never taken for a string."""
-    if "version" in value:
-        return ("version", value["version"])
-    found = next(iter(value.values()), None)
-    return intern(found) if isinstance(found, str) else found
 
 
 def _counters(counter_set: str, body: Object) -> Iterator[tuple[str, Fraction]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.objects import Device, Event, in_order
-from kubeplug.model.dra_names import PARENT_ATTRIBUTE, dns_label
+from kubeplug.model.dra_names import dns_label
 
 _STATES = {
     "DeviceUnhealthy": "unhealthy",
@@ -36,7 +36,7 @@ class Outage:
         return dns_label(self.device) == dra_name
 
     def is_about(self, device: Device) -> bool:
-        return dns_label(self.device) in (device.key[2], device.attributes.get(PARENT_ATTRIBUTE))
+        return dns_label(self.device) in (device.key[2], device.parent)
 
     def __str__(self) -> str:
         state = {"plugin-not-running": "the plugin is not running"}.get(self.state, self.state)

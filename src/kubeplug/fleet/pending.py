@@ -8,7 +8,16 @@ from dataclasses import dataclass, field, replace
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Kind, Object
 from kubeplug.fleet import selectors
-from kubeplug.fleet.findings import ON_THE_NODE, OUTAGE_HELP, PLUGIN_HELP, Finding, near_miss, some_nodes
+from kubeplug.fleet.findings import (
+    ON_THE_NODE,
+    OUTAGE_HELP,
+    PLUGIN_HELP,
+    SELECTOR_FAILS,
+    SELECTOR_HELP,
+    Finding,
+    near_miss,
+    some_nodes,
+)
 from kubeplug.fleet.objects import (
     CLASS_RESOURCE_PREFIX,
     Case,
@@ -18,15 +27,17 @@ from kubeplug.fleet.objects import (
     Node,
     Slice,
     condition,
-    expressions,
     extended_requests,
     in_order,
     quantities,
 )
 from kubeplug.fleet.placement import matches, obstacle
 from kubeplug.fleet.stock import Stock, Stocktaker
+from kubeplug.fleet.trial import Trials
 from kubeplug.model.dra_names import device_class_name
 from kubeplug.model.text import counted, name_some
+from kubeplug.scheduling.claims import expressions
+from kubeplug.scheduling.selectors import has_cel
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,7 @@ class _Pending:
             driver for each in fleet.classes.values() for driver in selectors.drivers_named(each.selectors)
         )
         self._unsure = False
+        self._undecided: list[str] = []
         self._nodes = fleet.nodes
         if api.NODES in fleet.unread:
             self._nodes = {each.node: Node(each.node, {}, (), True, {}, {}) for each in fleet.slices if each.node}
@@ -104,7 +116,33 @@ class _Pending:
                 summary = f"The pod needs {names} on one node, and each is free only on different nodes."
                 fix = "Free them on one node, or split the pod. `kubeplug status --cluster` shows who holds what."
                 found.append(Finding("not-on-one-node", summary, fix))
+        if not found and all(self._can_judge(demand) for alternatives in choices for demand in alternatives):
+            found += self._try_on(open_nodes)
         yield from found or [self._leave_to_scheduler(choices, sorted(open_nodes))]
+
+    def _try_on(self, open_nodes: set[str]) -> list[Finding]:
+        """Leaves in `open_nodes` those on which the allocator may find devices."""
+        if not (specs := self._waiting_claims()) or api.RESOURCE_CLAIMS in self._fleet.unread:
+            return []
+        trials = Trials(self._fleet, self._stocktaker)
+        trial = trials.run(specs, (self._nodes[name] for name in sorted(open_nodes)))
+        open_nodes.difference_update(trial.refusals)
+        self._undecided = [f"{node}: {error}" for node, error in trial.undecided.items()][:1]
+        return list(trials.findings(trial))
+
+    def _waiting_claims(self) -> dict[str, Object]:
+        """The specs of the pod's claims that have no devices yet."""
+        names = self._case.claim_names()
+        waiting = {
+            name: claim["spec"]
+            for name in names.values()
+            if name and (claim := self._case.claims.get(name)) and not claim.get("status", {}).get("allocation")
+        }
+        for entry in self._spec.get("resourceClaims", ()):
+            template = self._case.templates.get(entry.get("resourceClaimTemplateName"))
+            if template and not names[entry["name"]]:
+                waiting[f"{entry['name']} of the pod"] = template["spec"]["spec"]
+        return waiting
 
     def _obstacle(self, node: Node) -> tuple[str, str] | None:
         for name, claim in self._case.claims.items():
@@ -142,16 +180,7 @@ class _Pending:
     def _choices(self) -> list[list[_Demand]]:
         """All that the pod still needs, each as its alternatives. Requests for the same thing are added up."""
         choices = [[_Demand(name, count, is_resource=True)] for name, count in extended_requests(self._spec).items()]
-        names = self._case.claim_names()
-        waiting = [
-            claim["spec"]
-            for name, claim in self._case.claims.items()
-            if name in names.values() and not claim.get("status", {}).get("allocation")
-        ]
-        for entry in self._spec.get("resourceClaims", ()):
-            template = self._case.templates.get(entry.get("resourceClaimTemplateName"))
-            if template and not names[entry["name"]]:
-                waiting.append(template["spec"]["spec"])
+        waiting = self._waiting_claims().values()
         for request in (request for spec in waiting for request in spec.get("devices", {}).get("requests", ())):
             # A v1beta1 template has no `exactly`.
             demands = list(map(_Demand.of, request.get("firstAvailable") or [request.get("exactly", request)]))
@@ -244,18 +273,26 @@ class _Pending:
             summary = f"The pod needs {demand.count or 'all'} of {demand}, and other pods hold them"
             summary += f": at most {most} free on one node." if most else ": none is free."
             fix = "Wait for a holder to end, delete one, or add devices."
-            yield Finding("all-held", summary, fix, some_nodes(held))
+            yield Finding("all-held", summary, fix, some_nodes(held) + self._ruled_out(demand))
         if within_reach and not large_enough:
             most = max(stock.total for stock in within_reach.values())
             summary = f"The pod needs {demand.count} of {demand}, and no node that it may use has more than {most}."
             fix = f"Ask for at most {most}, or add devices to one node. A pod's containers and requests add up."
-            yield Finding("too-few", summary, fix)
+            yield Finding("too-few", summary, fix, self._ruled_out(demand))
         yield from absent
         barred = [node for node in stocks if node in self._obstacles]
         if free := [node for node in barred if stocks[node].free >= demand.needs(stocks[node])]:
             yield from self._kept_away(f"Enough of {demand} is free on {counted(len(free), 'node')}", free)
         elif not within_reach:
             yield from self._kept_away(f"The pod may use none of the nodes that have {demand}", barred)
+
+    def _in_class(self, device_class: DeviceClass) -> list[Device]:
+        devices = (device for pool in self._stocktaker.pools for each in pool for device in each.devices)
+        return [each for each in devices if selectors.selects(device_class.selectors, each) is not False]
+
+    def _ruled_out(self, demand: _Demand) -> list[str]:
+        device_class = self._class_of(demand) if demand.selectors else None
+        return selectors.verdicts(demand.selectors, self._in_class(device_class)) if device_class else []
 
     def _kept_away(self, lead: str, nodes: Sequence[str]) -> Iterator[Finding]:
         groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
@@ -294,8 +331,7 @@ class _Pending:
             f"On a node with the hardware, see whether the plugin runs, and what it finds: its log, or {ON_THE_NODE}."
         )
         if device_class:
-            devices = [device for pool in self._stocktaker.pools for each in pool for device in each.devices]
-            in_class = [each for each in devices if selectors.selects(device_class.selectors, each) is not False]
+            in_class = self._in_class(device_class)
             drivers = selectors.drivers_named(device_class.selectors)
             if in_class and (demand.selectors or demand.capacity):
                 yield _no_match(demand, in_class)
@@ -355,9 +391,7 @@ class _Pending:
             summary = "No scheduler has looked at the pod yet, which is not about devices."
             return Finding("not-devices", summary, f"If this lasts, check that the scheduler {name} is running.")
         if "CEL runtime error" in said:
-            summary = "A selector fails on one of the devices, and the scheduler then gives up on the pod."
-            fix = "Guard an attribute that only some devices have with has(), and create the claim anew."
-            return Finding("no-match", summary, fix)
+            return Finding("no-match", SELECTOR_FAILS, SELECTOR_HELP)
         names = [re.escape(f"Insufficient {each[0].name}") for each in choices]
         about_devices = re.search("|".join([*names, "(?i:resourceclaim|allocate all claims|device ?class|CEL )"]), said)
         blind = self._fleet.unread.keys() - {api.EVENTS, api.DEVICE_TAINT_RULES}
@@ -376,6 +410,11 @@ class _Pending:
             return Finding("unknown", summary, "Ask again with the rights that the notes name.")
         summary = f"Enough devices look free on {name_some(open_nodes, 3)}, but the scheduler has not taken them."
         details = ["A selector uses CEL that `why` cannot evaluate, so it counted as a match."] * self._unsure
+        details += (
+            ["Install kubeplug[cel], with which it evaluates all of CEL."]
+            if self._unsure and not has_cel()
+            else self._undecided
+        )
         fix = (
             "If they have only just come free, wait. Otherwise check the claim's selectors and constraints against "
             "`kubectl get resourceslices -o yaml`, and pods of higher priority that wait too."
@@ -390,17 +429,8 @@ def scheduler_message(case: Case) -> str:
 
 
 def _no_match(demand: _Demand, devices: Sequence[Device]) -> Finding:
-    details = [f"The request selects: {text}" for text in demand.selectors]
+    details = selectors.verdicts(demand.selectors, devices)
     details += [f"The request wants {size} of {name}." for name, size in demand.capacity.items()]
-    values: defaultdict[str, set[str]] = defaultdict(set)
-    for device in devices:
-        for name, value in (*device.attributes.items(), *device.capacity.items()):
-            values[name.rpartition("/")[2]].add(str(value))
-    for name in [*selectors.attributes_named(demand.selectors), *demand.capacity]:
-        if name in values:
-            details.append(f"The devices have {name}: {name_some(sorted(values[name]))}.")
-        else:
-            near = near_miss(name, values)
-            details.append(f"No device has {name}." + (f" Did you mean {near}?" if near else ""))
+    details += selectors.values_named([*selectors.attributes_named(demand.selectors), *demand.capacity], devices)
     summary = f"The cluster has {counted(len(devices), 'device')} of {demand}, and the request selects none."
     return Finding("no-match", summary, "Change the request, and create the claim anew.", details)

@@ -1,9 +1,9 @@
 """What keeps a pod from a node, devices apart: selectors, affinity and taints."""
 
-from collections.abc import Iterable
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.objects import Node, required_nodes
+from kubeplug.scheduling.taints import untolerated
 
 _CONDITIONS = {
     "node.kubernetes.io/unschedulable": ("the node is cordoned", "Run `kubectl uncordon NODE`."),
@@ -37,23 +37,6 @@ def matches(selector: Object | None, node: Node) -> bool:
         return bool(results) and all(results)
 
     return selector is None or any(map(satisfied, selector.get("nodeSelectorTerms", ())))
-
-
-def untolerated(taints: Iterable[Object], tolerations: Iterable[Object]) -> list[Object]:
-    """For nodes and for devices alike."""
-    return [
-        taint
-        for taint in taints
-        if taint["effect"] in ("NoSchedule", "NoExecute") and not any(_tolerates(each, taint) for each in tolerations)
-    ]
-
-
-def _tolerates(toleration: Object, taint: Object) -> bool:
-    return (
-        toleration.get("effect", "") in ("", taint["effect"])
-        and toleration.get("key", "") in ("", taint["key"])
-        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
-    )
 
 
 def _holds(rule: Object, value: str | None) -> bool:

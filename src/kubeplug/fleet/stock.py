@@ -9,8 +9,8 @@ from itertools import product
 from kubeplug.cluster.api import PODS, RESOURCE_SLICES, Object
 from kubeplug.fleet.objects import Device, Fleet, Holder, Node, Slice, in_order, quantities
 from kubeplug.fleet.outages import Outage, in_no_slice, of_taint, reported_in
-from kubeplug.fleet.placement import untolerated
 from kubeplug.model.text import name_some
+from kubeplug.scheduling.taints import untolerated
 
 
 @dataclass(slots=True)
@@ -163,11 +163,14 @@ class Stocktaker:
 
     def outages_of(self, device: Device, node: str, tolerations: Sequence[Object]) -> list[Outage]:
         """By the taints that its driver and DeviceTaintRules give it."""
-        rules = self._fleet.taint_rules
-        keys = product(*((part, "") for part in device.key)) if rules else ()
-        taints = [*device.taints, *(taint for a, b, c in keys for taint in rules.get((a, b, c), ()))]
+        taints = [*device.taints, *self.ruled_taints(device)]
         told = self.reported(node, device.key[0])
         return [of_taint(device, taint, told) for taint in untolerated(taints, tolerations)]
+
+    def ruled_taints(self, device: Device) -> list[Object]:
+        rules = self._fleet.taint_rules
+        keys = product(*((part, "") for part in device.key)) if rules else ()
+        return [taint for a, b, c in keys for taint in rules.get((a, b, c), ())]
 
     def reported(self, node: str, driver: str) -> Sequence[Outage]:
         return self._reported.get(node, {}).get(driver, ())

@@ -32,8 +32,8 @@ class SelectorFailed(Unschedulable):
     """A selector fails on a device, at which Kubernetes gives up on the pod."""
 
 
-class SearchTooLong(Unschedulable):
-    """Whether the claims fit is not known."""
+class Undecided(Unschedulable):
+    """Whether the claims fit is not known: the search took too long, or a selector cannot be evaluated here."""
 
 
 def allocate(
@@ -110,7 +110,7 @@ class _Allocator:
             raise self._abort(error) from None
         except GaveUp:
             option = self._groups[search.furthest][0]
-            raise SearchTooLong(
+            raise Undecided(
                 f"{self._lead(option.claim)}the search stopped at its limit of {MOST_STEPS:,} steps, without devices "
                 f"for request {_main(option)!r}; ask for fewer devices, or narrow the requests with selectors"
             ) from None
@@ -125,7 +125,7 @@ class _Allocator:
         """What Kubernetes finds before it searches, also in a subrequest that it would not need."""
         for option in (option for group in groups for option in group if option.wants_all):
             if option.failures:
-                raise self._abort(Aborted(option, f"cannot be judged, as {option.failures[0].message}"))
+                raise self._abort(Aborted(option, option.failures[0], option.failures[0].device))
             if self._unusable_pools:
                 problem = f"request {option.request.name!r} asks for all, but {self._unusable_pools[0]}"
                 raise Unschedulable(self._lead(claim) + problem)
@@ -134,8 +134,11 @@ class _Allocator:
             raise Unschedulable(self._lead(claim) + problem)
 
     def _abort(self, error: Aborted) -> Unschedulable:
-        message = f"{self._lead(error.option.claim)}request {error.option.request.name!r} {error}"
-        return ConstraintUnmet(message, error.constraint) if error.constraint else SelectorFailed(message)
+        lead, cause = f"{self._lead(error.option.claim)}request {error.option.request.name!r}", error.cause
+        if isinstance(cause, Constraint):
+            problem = f"asks for all, and the device {error.device.key[2]} breaks the constraint {cause}"
+            return ConstraintUnmet(f"{lead} {problem}", cause)
+        return (SelectorFailed if cause.is_certain else Undecided)(f"{lead}: {cause.message}")
 
     def _blame(self, furthest: int) -> Generator[None, None, Unschedulable]:
         """Searches again, first without constraints and then with one more each time, until it fails."""

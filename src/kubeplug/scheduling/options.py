@@ -22,6 +22,8 @@ class Failure:
 
     device: PublishedDevice
     message: str
+    is_certain: bool
+    """False if Kubernetes may well be able to evaluate it."""
 
 
 @dataclass(eq=False)
@@ -116,4 +118,4 @@ def _verdict(request: Request, texts: Sequence[str], device: PublishedDevice) ->
     except selectors.SelectorError as error:
         whose = "its class's" if error.expression in request.class_selectors else "the"
         where = f"`{shortened(error.expression)}` fails on the device {device.body['name']}"
-        return Failure(device, f"{whose} selector {where}: {error}")
+        return Failure(device, f"{whose} selector {where}: {error}", not isinstance(error, selectors.CannotEvaluate))

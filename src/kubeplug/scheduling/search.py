@@ -30,9 +30,8 @@ class GaveUp(Exception):
 class Aborted(Exception):
     """The search has come to something at which Kubernetes tries nothing else."""
 
-    def __init__(self, option: Option, problem: str, constraint: Constraint | None = None) -> None:
-        super().__init__(problem)
-        self.option, self.constraint = option, constraint
+    def __init__(self, option: Option, cause: Failure | Constraint, device: PublishedDevice) -> None:
+        self.option, self.cause, self.device = option, cause, device
 
 
 @dataclass(eq=False)
@@ -152,8 +151,7 @@ class Search:
                 break
             for rule in self._rules[option]:
                 if not rule.admits(use.device):
-                    problem = f"asks for all, and the device {use.key[2]} breaks the constraint {rule.constraint}"
-                    raise Aborted(option, problem, rule.constraint)
+                    raise Aborted(option, rule.constraint, use.device)
             self._pick(option, use)
         if len(self.picks) - before == option.count:
             yield self._choose_option(group + 1)
@@ -175,7 +173,7 @@ class Search:
             yield None
             if isinstance(use := among[index], Failure):
                 if not usage.is_in_use(use.device.key, use.device, option.claim, option.request.admin_access):
-                    raise Aborted(option, f"cannot be judged, as {use.message}")
+                    raise Aborted(option, use, use.device)
                 continue
             rest, position = among, index + 1
             if match and not match.values:  # This device decides the value, and the others must come from its bucket.

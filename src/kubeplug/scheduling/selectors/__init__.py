@@ -7,9 +7,12 @@ from importlib.util import find_spec
 from typing import Protocol, cast
 
 from kubeplug.scheduling.devices import PublishedDevice
-from kubeplug.scheduling.selectors.errors import NeedsCel, SelectorError
+from kubeplug.scheduling.selectors.errors import CannotEvaluate, SelectorError
 
-__all__ = ["NeedsCel", "SelectorError", "check", "first_unmet", "has_cel"]
+__all__ = ["CannotEvaluate", "SelectorError", "check", "first_unmet", "has_cel"]
+
+
+_HAS_CEL = find_spec("cel_expr_python") is not None
 
 
 class _Engine(Protocol):
@@ -18,9 +21,8 @@ class _Engine(Protocol):
     def first_unmet(self, expressions: Sequence[str], device: PublishedDevice) -> int | None: ...
 
 
-@cache
 def has_cel() -> bool:
-    return find_spec("cel_expr_python") is not None
+    return _HAS_CEL
 
 
 def check(expression: str) -> None:

@@ -10,7 +10,7 @@ from cel_expr_python import cel  # type: ignore[import-untyped]
 from kubeplug.cluster.api import Object
 from kubeplug.model.text import is_utf8, printable, truncated
 from kubeplug.scheduling.devices import PublishedDevice
-from kubeplug.scheduling.selectors.errors import SelectorError, no_such_key
+from kubeplug.scheduling.selectors.errors import CannotEvaluate, SelectorError, no_such_key
 from kubeplug.scheduling.selectors.library import QUANTITY, functions
 from kubeplug.scheduling.selectors.rewriting import patterns, rewritten
 from kubeplug.scheduling.selectors.values import quantity, semver
@@ -70,7 +70,7 @@ def _environment(*, for_checking: bool) -> cel.Env:
 
 def _program(expression: str) -> cel.Expression:
     if isinstance(program := _compiled(expression), str):
-        raise SelectorError(expression, f"compilation failed: {program}")
+        raise CannotEvaluate(expression, f"compilation failed: {program}")
     return program
 
 

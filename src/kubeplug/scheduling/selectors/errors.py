@@ -1,6 +1,5 @@
 """How a selector fails, in Kubernetes' words."""
 
-from collections.abc import Iterable
 from difflib import get_close_matches
 
 from kubeplug.errors import KubeplugError
@@ -10,14 +9,18 @@ VERSION_IS_NO_STRING = "no such overload: compare a version with semver('1.2.3')
 
 
 class SelectorError(KubeplugError):
-    """A selector does not compile, or fails on a device."""
+    """A selector fails on a device, or cannot be evaluated at all."""
 
     def __init__(self, expression: str, problem: str) -> None:
         super().__init__(problem)
         self.expression = expression
 
 
-class NeedsCel(SelectorError):
+class CannotEvaluate(SelectorError):
+    """It does not compile here. If an API server has accepted it, what is lacking is on our side."""
+
+
+class NeedsCel(CannotEvaluate):
     def __init__(self, expression: str) -> None:
         super().__init__(
             expression,
@@ -28,10 +31,6 @@ class NeedsCel(SelectorError):
 
 def no_such_key(key: str, device: PublishedDevice) -> str:
     known = {name: (part, domain) for part in ("capacity", "attributes") for domain, name, _ in device.by_domain(part)}
-    if near := _closest(key, known):
+    for near in get_close_matches(key, list(known), 1, 0.7):
         return f"no such key: {key}; the device has device.{known[near][0]}['{known[near][1]}'].{near}"
     return f"no such key: {key}; guard what only some devices have with has()"
-
-
-def _closest(key: str, names: Iterable[str]) -> str | None:
-    return next(iter(get_close_matches(key, list(names), 1, 0.7)), None)
