@@ -96,7 +96,9 @@ class RealScheduler:
 
     def _undecided(self, cases, messages):
         names = [case.name for case in cases if case.name not in messages]
-        lines = [line for line in self.cluster.log("kube-scheduler").splitlines() if any(name in line for name in names)]
+        lines = [
+            line for line in self.cluster.log("kube-scheduler").splitlines() if any(name in line for name in names)
+        ]
         return "\n".join([f"no verdict on {names}", *lines[-10:]])
 
     def _clean_up(self):

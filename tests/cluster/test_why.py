@@ -126,13 +126,19 @@ def test_dra(cluster, tmp_path):
         indexes = {"first": 0, "second": 0, "sick": 1, "bad": 2, "absent": 3}
         for name, index in indexes.items():
             create_claim(cluster, name, request(GPU, cel=index_is("gpu", index)), config=[bad] * (name == "bad"))
+        pair = {"requests": [request(GPU, count=2, tolerations=[{"operator": "Exists"}])]}
+        pair["constraints"] = [{"matchAttribute": "gpu.example.com/index"}]
+        cluster.api("POST", claims.claim_path(cluster), {"metadata": {"name": "pair"}, "spec": {"devices": pair}})
         create_claim(cluster, "slip", request("example.com/gpus"))
         claims.run_pod(cluster, "first", "first")
+        claims.create_pod(cluster, "pair", "pair")
+        expect(cluster, "pair", "constraint", "matchAttribute gpu.example.com/index cannot be met")
         for name in "second", "sick", "bad", "absent", "slip":
             claims.create_pod(cluster, name, name)
         expect(cluster, "second", "all-held", "held by default/first")
         expect(cluster, "sick", "unhealthy", "gpu-1 is unhealthy")
         expect(cluster, "absent", "no-match", "index: 0, 1, 2")
+        expect(cluster, "absent", "no-match", "== 3` rules out 3 devices")
         expect(cluster, "slip", "misspelt", "Did you mean gpu.example.com?")
         expect(cluster, "bad", "prepare-failed", "Never")
         assert counts(cluster, "gpu.example.com") == [[3, 2, 0, 1]]

@@ -534,6 +534,13 @@ def test_without_the_extra_it_judges_what_it_can_and_names_the_extra(server, run
     assert "the constraint matchAttribute" in " ".join(run("why", "app").split())
 
 
+def test_it_blames_no_constraint_for_nodes_that_it_had_no_time_to_try(server, run, monkeypatch):
+    monkeypatch.setattr("kubeplug.fleet.trial._MOST_SECONDS", 0)
+    server.objects = [*DRA, TWO_MODELS, pod(claim="mine", said=NO_CLAIMS), two_alike("model")]
+    (finding,) = json.loads(run("why", "app", "-o", "json"))["findings"]
+    assert (finding["cause"], "did not try this node" in finding["details"][0]) == ("unknown", True)
+
+
 def test_a_cluster_without_dra_is_no_fault(server, run):
     server.objects = [node(total=1), APP, pod("x", ONE, on="a")]
     server.refusals = dict.fromkeys(["deviceclasses", "resourceslices", "resourceclaims"], 404)

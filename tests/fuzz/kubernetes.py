@@ -9,15 +9,17 @@ import yaml
 
 from kubeplug.cli.node.control import Admit
 from kubeplug.fleet.objects import Device
-from kubeplug.scheduling import selectors as cel
-from kubeplug.scheduling.selectors import basic
 from kubeplug.fleet.selectors import attributes_named, drivers_named, selects
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
-from kubeplug.node.controlplane.allocation import Unschedulable, allocate, published_devices
 from kubeplug.node.controlplane.library import Library
 from kubeplug.node.manifests.files import parse_manifests
 from kubeplug.node.manifests.pod_like import pod_manifests
 from kubeplug.node.runtime.cdi import resolve_cdi
+from kubeplug.scheduling import selectors as cel
+from kubeplug.scheduling.allocator import allocate
+from kubeplug.scheduling.claims import Unschedulable
+from kubeplug.scheduling.devices import published_devices
+from kubeplug.scheduling.selectors import basic
 from tests.cluster_api.contract import DRIVER, a_slice
 from tests.fuzz.parser import files, parser, written
 
@@ -58,6 +60,7 @@ items:
       requests:
       - {{name: a, exactly: {{deviceClassName: a, capacity: {{requests: {{memory: 2Gi}}}}, tolerations: [{{key: k}}]}}}}
       - {{name: two, firstAvailable: [{{name: many, deviceClassName: a, count: 2}}, {{name: few, deviceClassName: b}}]}}
+      constraints: [{{matchAttribute: {DRIVER}/index, requests: [a, two/few]}}]
       config: [{{requests: [a], opaque: {{driver: {DRIVER}, parameters: {{a: 1}}}}}}]
 - kind: Pod
   spec:
@@ -119,7 +122,8 @@ def manifest(content, _):
     pods = list(map(Library().plus(manifests).resolve, manifests.pods))
     for claim in (claim for pod in pods[:1] for claim in pod.claims):
         with suppress(Unschedulable):
-            allocate(claim.spec.requests if claim.spec else (), published_devices([a_slice("n", _DEVICE)]), ())
+            if spec := claim.spec:
+                allocate(spec.requests, published_devices([a_slice("n", _DEVICE)]), (), spec.constraints)
     return manifests
 
 

@@ -38,6 +38,10 @@ def selecting(expression):
     return f"exactly: {{deviceClassName: c, selectors: [{{cel: {{expression: {expression!r}}}}}]}}"
 
 
+def constrained(entry):
+    return "      requests:", f"      constraints: [{entry}]\n      requests:"
+
+
 def test_the_older_api_and_windows_line_ends_mean_the_same():
     older = MANIFEST.replace(EXACTLY, "deviceClassName: gpu.example.com\n          count: 2")
     assert read(older) == read(MANIFEST) == read(MANIFEST.replace("\n", "\r\n"))
@@ -79,6 +83,18 @@ spec:
         ("count: 2", "cuont: 2", "cuont"),
         ("count: 2", "count: 2, allocationMode: All", "leave out one"),
         ("count: 2", "capacity: {requests: {memory: lots}}", "not a quantity"),
+        ("count: 2", "allocationMode: all", "expected ExactCount or All"),
+        ("count: 2", "tolerations: [{key: a, operator: exists}]", r"tolerations\[0\].operator: expected Equal or"),
+        ("count: 2", "tolerations: [{operator: Exists, value: a}]", "takes none"),
+        ("count: 2", "tolerations: [{key: a, effect: PreferNoSchedule}]", "expected NoSchedule or NoExecute"),
+        (*constrained("{matchAttribute: numa}"), r"pod.yaml:8: .*matchAttribute: 'numa' is not an attribute with its"),
+        (*constrained("{matchAtribute: a.io/b}"), "did you mean 'matchAttribute'"),
+        (*constrained("{matchAttribute: a.io/b, distinctAttribute: a.io/c}"), "give either"),
+        (*constrained("{matchAttribute: a.io/b, requests: [gpu/big]}"), "no request 'gpu/big'; it has gpu"),
+        (EXACTLY, selecting("device.driver = 1"), r"pod.yaml:10: .*expression: compilation failed: line 1, column 15"),
+        (EXACTLY, selecting(" "), "missing or empty"),
+        (EXACTLY, "firstAvailable: [{name: a, deviceClassName: c, adminAccess: true}]", "a subrequest cannot"),
+        (EXACTLY, f"{EXACTLY}\n        - {{name: gpu, deviceClassName: c}}", "two requests are named 'gpu'"),
         ("TemplateName: one", "TemplateName: two", r"pod.yaml:14: .*put the ResourceClaimTemplate two in"),
         (", resourceClaimTemplateName: one", "", "give either"),
         ("{name: mine, request", "{name: yours, request", "'yours' is not in spec.resourceClaims, which has mine"),

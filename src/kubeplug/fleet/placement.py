@@ -1,6 +1,5 @@
 """What keeps a pod from a node, devices apart: selectors, affinity and taints."""
 
-
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.objects import Node, required_nodes
 from kubeplug.scheduling.taints import untolerated

@@ -1,5 +1,6 @@
 """Tries a pod's claims on nodes with the allocator, for what counting devices cannot show. No I/O."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,7 @@ from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.scheduling.taints import with_taints
 
 _ENOUGH_FITTING = 4
-_MOST_UNDECIDED = 3
-"""Each may have cost a whole search."""
+_MOST_SECONDS = 10
 
 
 @dataclass
@@ -43,8 +43,12 @@ class Trials:
             name: {"selectors": [{"cel": {"expression": text}} for text in each.selectors]}
             for name, each in self._fleet.classes.items()
         }
-        trial = Trial()
+        trial, until = Trial(), time.process_time() + _MOST_SECONDS
         for node in nodes:
+            if time.process_time() >= until:
+                problem = f"`why` did not try this node and those after it, as it had spent {_MOST_SECONDS} s on others"
+                trial.undecided[node.name] = Undecided(problem)
+                break
             devices = list(self._devices(node))
             try:
                 claims = [stored_claim(name, spec, classes) for name, spec in specs.items()]
@@ -54,7 +58,7 @@ class Trials:
                 trial.undecided[node.name] = error
             except Unschedulable as error:
                 trial.refusals[node.name] = error.with_traceback(None)
-            if len(trial.fitting) >= _ENOUGH_FITTING or len(trial.undecided) >= _MOST_UNDECIDED:
+            if len(trial.fitting) >= _ENOUGH_FITTING:
                 break
         return trial
 

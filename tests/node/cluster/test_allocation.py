@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeplug.model.quantity import canonical_quantity, format_quantity, parse_quantity
-from kubeplug.node.controlplane.allocation import Request, Unschedulable, allocate, published_devices
+from kubeplug.scheduling.allocator import allocate
+from kubeplug.scheduling.claims import Request, Unschedulable
+from kubeplug.scheduling.devices import published_devices
 from tests.cluster_api.contract import a_slice
 
 

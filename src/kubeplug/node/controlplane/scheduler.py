@@ -206,11 +206,14 @@ def _config(claim: DeviceClaim, results: Sequence[Object]) -> list[Object]:
         own = [driver for name, driver in drivers if name == request.name]
         return [] if parameters is None else [OpaqueConfig(driver, parameters, [request.name]) for driver in own]
 
+    # Requests of one class share its entries, since an allocation has room for only 64.
+    classes = {repr(request.class_config): request.class_config for request in granted}
     of_classes = [
-        replace(config, requests=[request.name])
-        for request in granted
-        for config in (*request.class_config, *given(request, request.class_parameters))
+        replace(config, requests=[request.name for request in granted if request.class_config == configs])
+        for configs in classes.values()
+        for config in configs
     ]
+    of_classes += [config for request in granted for config in given(request, request.class_parameters)]
     of_claim = [config for request in granted for config in given(request, request.parameters)]
     of_claim += [config for config in claim.config if any(applies(config.requests, each) for each in granted)]
     return [

@@ -22,7 +22,7 @@ _STRING = r"""(?:"[^"\\]*"|'[^'\\]*')"""
 _EQUALITY = re.compile(
     # A class of ours first asks whether the attribute is there.
     rf"(?:\s*(?P<has>{_STRING}) in (?P<map>device\.attributes\[{_STRING}\]) &&(?= (?P=map)\[(?P=has)\]))?"
-    rf"\s*device\.(?:driver|attributes\[{_STRING}\](?:\.\w+|\[{_STRING}\]))"
+    rf"\s*device\.(?:driver(?=\s*==\s*[\"'])|attributes\[{_STRING}\](?:\.\w+|\[{_STRING}\]))"
     rf"\s*==\s*(?:{_STRING}|-?(?:0|[1-9]\d{{0,18}})|true|false)\s*(?:&&(?!\s*\Z)|\Z)",
     re.ASCII,
 )

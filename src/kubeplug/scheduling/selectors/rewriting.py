@@ -22,6 +22,7 @@ _EQUALITY = (
 def rewritten(parsed: bytes, parse: Callable[[str], bytes]) -> bytes:
     """Raises `ValueError` for what Kubernetes' checker refuses and the library's does not."""
     envelope = Envelope.FromString(parsed)
+    _require_even_lists(envelope.parsed.expr)
     _Rewriter(parse).visit(envelope.parsed.expr, {"device": "device"})
     numbers = count(1)
     for node in _descendants(envelope.parsed.expr):
@@ -55,8 +56,6 @@ class _Rewriter:
         function = node.call.function
         if node.HasField("select") and owner == "device" and node.select.field not in _FIELDS:
             raise ValueError(f"undefined field '{node.select.field}'; a device has {', '.join(_FIELDS)}")
-        if len({each.constant.WhichOneof("kind") for each in node.list.elements} - {None}) > 1:
-            raise ValueError("the items of a list must be of one type")
         if node.HasField("select") and owner == "domains":
             domain = Expr(constant={"string": node.select.field})
             self._replace(node, "true" if node.select.test_only else _DOMAIN, node.select.operand, domain)
@@ -71,6 +70,13 @@ class _Rewriter:
             if each.ident.name in ("FIRST", "SECOND"):
                 each.CopyFrom(first if each.ident.name == "FIRST" else second)
         node.CopyFrom(new)
+
+
+def _require_even_lists(node: Expr) -> None:
+    if len({each.constant.WhichOneof("kind") for each in node.list.elements} - {None}) > 1:
+        raise ValueError("the items of a list must be of one type")
+    for child in _children(node) if node.call.function != "format" else ():
+        _require_even_lists(child)
 
 
 def _meaning(node: Expr, names: dict[str, str]) -> str:

@@ -1,0 +1,130 @@
+"""Claims reach the allocator whole: from Python, from a manifest, and from the API server."""
+
+import pytest
+
+from kubeplug import Device, Driver, Version
+from kubeplug.cluster.api import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES
+from kubeplug.config.document import document_from_data
+from kubeplug.errors import ConfigError
+from kubeplug.node.controlplane.apiserver import MemoryCluster
+from kubeplug.node.controlplane.scheduler import Scheduler, results_of
+from kubeplug.node.manifests.claims import read_claim
+from kubeplug.node.manifests.sections import Section
+from kubeplug.scheduling.claims import OpaqueConfig
+from kubeplug.testing import Constraint, PodError, Request
+from tests.scheduling.cases import CLASSES, DRIVER, OWN, cel, generated
+from tests.scheduling.expressions import without_cel
+
+NUMA = f"{DRIVER}/numa"
+
+
+class Cards(Driver):
+    name = DRIVER
+
+    def discover(self):
+        for index, numa in enumerate([0, 1, 1, 0]):
+            attributes = {"index": index, "numa": numa, "firmware": Version(f"1.{index}.0")}
+            yield Device(id=f"card-{index}", resource="example.com/card", attributes=attributes)
+
+
+def manifests(*requests, **more):
+    spec = {"devices": {"requests": list(requests), **more}}
+    pod = {
+        "resourceClaims": [{"name": "own", "resourceClaimTemplateName": "t"}],
+        "containers": [{"name": "app", "resources": {"claims": [{"name": "own"}]}}],
+    }
+    return [{"kind": "ResourceClaimTemplate", "metadata": {"name": "t"}, "spec": {"spec": spec}}, {"spec": pod}]
+
+
+def asking(*expressions, name="card", **more):
+    return {"name": name, "deviceClassName": "card.example.com", "selectors": cel(*expressions), **more}
+
+
+def test_selectors_constraints_and_all_decide_a_pods_devices(node):
+    node.serve(Cards, "dra")
+    newer = asking(f"{OWN}.firmware.isGreaterThan(semver('1.0.0'))", count=2)
+    assert node.admit(manifests(newer, constraints=[{"matchAttribute": NUMA}])).device_ids == ["card-1", "card-2"]
+    with pytest.raises(PodError, match=f"the constraint distinctAttribute {NUMA} cannot be met"):
+        node.admit([Request(count=2), Constraint(distinct_attribute=NUMA)])
+    assert node.admit(manifests(asking(f"{OWN}.numa != 1", allocationMode="All"))).device_ids == ["card-0", "card-3"]
+
+
+@pytest.mark.parametrize("has_extra", [True, False])
+def test_a_selector_that_fails_keeps_the_pod_pending(node, monkeypatch, has_extra):
+    if not has_extra:
+        without_cel(monkeypatch)
+    node.serve(Cards, "dra")
+    with pytest.raises(PodError, match="no such overload"):
+        node.admit(manifests(asking(f"{OWN}.firmware == '1.0.0'")))
+    choices = [asking(f"{OWN}.nuna == 1", name="near"), asking(name="any")]
+    with pytest.raises(PodError, match=r"request 'card/near'.*no such key: nuna"):
+        node.admit(manifests({"name": "card", "firstAvailable": choices}))
+    assert node.admit(manifests(asking(f"{OWN}.index == 2"))).device_ids == ["card-2"]
+
+
+def test_without_the_extra_another_selector_names_it(node, monkeypatch):
+    without_cel(monkeypatch)
+    with pytest.raises(ConfigError, match=r"selectors\[0\].cel.expression: .*kubeplug\[cel\]"):
+        node.admit(manifests(asking(f"{OWN}.index >= 2")))
+
+
+@pytest.mark.parametrize(
+    ("pod", "complaint"),
+    [
+        ([Request(selectors=["1 +"])], "the selector `1 \\+`: compilation failed"),
+        ([Request(selectors="true")], "selectors: Expected `array`"),
+        ([Request(allocation_mode="all")], "allocation_mode"),
+        ([Request(allocation_mode="All", count=2)], "leave out one"),
+        ([Request(tolerations=[{"efect": "NoExecute"}])], "efect: unknown key"),
+        ([Request(), Constraint(match_attribute="numa")], "with its domain"),
+        ([Request(), Constraint(match_attribute=NUMA, requests="device")], "Expected `array`"),
+        ([Request(), Constraint(match_attribute=NUMA, requests=["gpu"])], "no request 'gpu'; it has device"),
+        ([Constraint(match_attribute=NUMA)], "add a Request"),
+    ],
+    ids=range(9),
+)
+def test_a_mistake_in_python_is_named(node, pod, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        node.admit(pod)
+
+
+def test_a_manifest_reads_as_the_stored_claim_does():
+    def essence(claim):
+        fields = "name", "selectors", "count", "allocation_mode", "capacity", "admin_access"
+        requests = [([getattr(each, field) for field in fields], list(each.tolerations)) for each in claim.requests]
+        return requests, list(map(str, claim.constraints))
+
+    for case in (generated(seed, everything=True) for seed in range(40)):
+        for spec, stored in zip(case.claims, case.read_claims(), strict=True):
+            assert essence(read_claim(Section(document_from_data(spec, "claim"), ""))) == essence(stored)
+
+
+async def test_a_claim_that_another_client_made_is_allocated_by_the_servers_classes():
+    cluster, case = MemoryCluster(), generated(0)
+    for name, spec in CLASSES.items():
+        await cluster.create(DEVICE_CLASSES, {"metadata": {"name": name}, "spec": spec})
+    for each in case.slice_objects():
+        await cluster.create(RESOURCE_SLICES, each)
+    request = {
+        "deviceClassName": f"any.{DRIVER}",
+        "selectors": cel(f"{OWN}.index > 1"),
+        "tolerations": [{"operator": "Exists"}],
+    }
+    spec = {"devices": {"requests": [{"name": "a", "exactly": request}]}}
+    await cluster.create(RESOURCE_CLAIMS, {"metadata": {"name": "c", "namespace": "default"}, "spec": spec})
+    (result,) = results_of(await Scheduler(cluster, case.name).allocate("c"))
+    assert (result["device"], result["tolerations"]) == ("d2", [{"operator": "Exists"}])
+
+
+async def test_an_allocation_has_the_configuration_of_the_requests_that_were_granted():
+    cluster, case = MemoryCluster(), generated(0)
+    for each in case.slice_objects():
+        await cluster.create(RESOURCE_SLICES, each)
+    of_class = {"class_config": [OpaqueConfig(DRIVER, {"from": "class"})]}
+    requests = [Request(name="a", **of_class), Request(name="b/none", device="x"), Request(name="b/some", **of_class)]
+    config = [OpaqueConfig(DRIVER, {"for": name}, [name]) for name in ("b/none", "b")]
+    scheduler = Scheduler(cluster, case.name)
+    await scheduler.create_claim("c", requests, config=config)
+    entries = (await scheduler.allocate("c"))["status"]["allocation"]["devices"]["config"]
+    found = [(each["source"], each["requests"], each["opaque"]["parameters"]) for each in entries]
+    assert found == [("FromClass", ["a", "b/some"], {"from": "class"}), ("FromClaim", ["b"], {"for": "b"})]
