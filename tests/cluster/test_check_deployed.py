@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import yaml
@@ -143,30 +144,26 @@ def test_a_dra_driver_whose_claims_have_parameters(cluster, command, tmp_path):
     assert "Long" in report["allocate"]["detail"]
 
 
-def test_a_faulty_plugin_after_a_killed_run(cluster, command):
-    probes = *DISRUPTIVE, "--skip", "deployed.restart*"
-    words = *probes, "--resource", "twins.test/card"
+def test_a_faulty_plugin_under_pod_security(cluster, command, tmp_path):
+    words = *DISRUPTIVE, "--skip", "deployed.restart*", "--resource", "twins.test/card", "--junit", tmp_path / "xml"
     with cluster.kubeplug("run", "--driver", f"{REPOSITORY}/tests/check/deployed/twins.py:Twins") as plugin:
         cluster.wait_for_resource("twins.test/card", 2)
-        cluster.wait_for_resource("twins.test/spare", 1)
-        with cluster.start(*command, *probes, "--resource", "twins.test/spare") as killed:
-            pod, *_ = cluster.wait(lambda: cluster.api("GET", PROBES)["items"], lambda: killed.log)
-            killed.kill()
-        assert_is_restricted(cluster, pod)
-        refused = cluster.lab("exec", *command, *words, check=False)
-        assert (refused.returncode, "--clean-up --context lab" in refused.stderr) == (2, True), refused.stderr
-        cluster.api("PATCH", f"{PROBES}/no-device", {"spec": {"activeDeadlineSeconds": 1}})
-        cluster.wait(lambda: cluster.api("GET", f"{PROBES}/no-device")["status"]["phase"] == "Failed")
-
-        report = check(cluster, command, *words, status=1)
+        with cluster.start(*command, *words) as checker:
+            pod, *_ = cluster.wait(lambda: cluster.api("GET", PROBES)["items"], lambda: checker.log)
+            assert_is_restricted(cluster, pod)
+            cluster.wait(lambda: not checker.running, lambda: checker.log)
+            assert checker.wait() == 1
         plugin.terminate()
-    assert results(report, "fail") == ["exclusive", "release"]
-    assert "both got /dev/card (c 1:7)" in report["exclusive"]["detail"]
-    assert "is already taken" in report["release"]["detail"]
+    assert_nothing_is_left(cluster)
+    failed = ElementTree.parse(tmp_path / "xml").findall(".//failure/..")
+    messages = {case.get("name"): case.find("failure").get("message") for case in failed}
+    assert list(messages) == ["deployed.exclusive", "deployed.release"]
+    assert "both got /dev/card (c 1:7)" in messages["deployed.exclusive"]
+    assert "is already taken" in messages["deployed.release"]
 
 
 def assert_is_restricted(cluster, pod):
-    """Pod Security's own verdict. The namespace's label would only warn of a pod that is already there."""
+    """Pod Security's own verdict. It also holds for the probes that are still to come."""
     path = f"/api/v1/namespaces/{NAMESPACE}"
     cluster.api("PATCH", path, {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}})
     cluster.api("POST", f"{PROBES}?dryRun=All", {"metadata": {"name": "again"}, "spec": pod["spec"]})

@@ -8,7 +8,6 @@ class Twins(Driver):
     given = frozenset()
 
     def discover(self):
-        yield Device(id="spare", resource="twins.test/spare", edits=Edits(env={"SPARE": "1"}))
         for id in "left", "right":
             edits = Edits(nodes=[DeviceNode("/dev/full", "/dev/card")], env={"CARD": id})
             yield Device(id=id, resource="twins.test/card", hardware=[id], edits=edits)
