@@ -14,7 +14,8 @@ from kubeplug.check.deployed.workspace import LABELS, PLAIN_POD
 from kubeplug.check.scenario import Fail, Skip, duration
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object, Operator
-from kubeplug.fleet.objects import DeviceKey, Event, allocated, condition, in_order
+from kubeplug.fleet.objects import Event, allocated, condition, in_order
+from kubeplug.scheduling.devices import DeviceKey
 
 _CONTAINER = "probe"
 _NO_IMAGE = ("ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")

@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 from kubeplug.check.deployed.plugin_pod import advice, is_ready, name_of, pods_named, trouble_of
-from kubeplug.check.deployed.survey import Survey, Target, devices_of, selects, take_survey
+from kubeplug.check.deployed.survey import Survey, Target, selects, take_survey
 from kubeplug.check.deployed.trial import Steps, Trial
 from kubeplug.check.deployed.waiting import poll
 from kubeplug.check.scenario import Fail, Skip, judge, some
 from kubeplug.cluster import api
-from kubeplug.fleet.objects import Device, DeviceClass, DeviceKey
+from kubeplug.fleet.objects import Device, DeviceClass, Slice
 from kubeplug.fleet.selectors import drivers_named
 from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.text import counted
-from kubeplug.scheduling.selectors import NeedsCel, SelectorError
+from kubeplug.scheduling.devices import DeviceKey
+from kubeplug.scheduling.selectors import CannotEvaluate, SelectorError, has_cel
 
 READING: Steps[Trial] = Steps()
-
-_NEEDS_CEL = "not judged, as reading the selectors of {} takes the extra `cel`; install kubeplug[cel]"
 
 
 @READING.add(
@@ -122,12 +121,12 @@ async def classes(trial: Trial) -> str:
     unread, seen = [], []
     reachable: set[DeviceKey] = set()
     for found in [known[name] for name in sorted(known) if name in named or not named]:
-        verdicts = {device.key: selects(found.selectors, survey.published[device.key]) for device in devices}
+        verdicts = {device.key: selects(found.selectors, device) for device in devices}
         errors = {key: verdict for key, verdict in verdicts.items() if isinstance(verdict, SelectorError)}
         selected, drivers = [key for key in verdicts if verdicts[key] is True], set(drivers_named(found.selectors))
         is_ours = bool(named or selected or drivers & set(trial.drivers))
         reachable.update(selected)
-        if broken := [(key[2], error) for key, error in errors.items() if not isinstance(error, NeedsCel)]:
+        if broken := [(key[2], error) for key, error in errors.items() if not isinstance(error, CannotEvaluate)]:
             # The scheduler does not pass over such a device: it gives up on the claim.
             text = f"the class {found.name} fails on {broken[0][0]}, and so do its claims: {broken[0][1]}"
             (failures if is_ours else warnings).append(text)
@@ -149,7 +148,9 @@ async def classes(trial: Trial) -> str:
             warnings.append(f"no class selects these devices of {driver}: {some(missed)}")
     judge(failures=failures, warnings=warnings)
     if unread:
-        raise Skip("; ".join([_NEEDS_CEL.format(some(unread)), *filter(None, [some(seen)])]))
+        lack = "a newer CEL than kubeplug's" if has_cel() else "the extra `cel`; install kubeplug[cel]"
+        text = f"not judged, as reading the selectors of {some(unread)} takes {lack}"
+        raise Skip("; ".join(filter(None, [text, some(seen)])))
     return some(seen)
 
 
@@ -160,7 +161,7 @@ async def _selects_nothing_anywhere(trial: Trial, found: DeviceClass) -> bool:
         return False
     for driver in drivers:
         async for body in trial.cluster.each(api.RESOURCE_SLICES, fields={"spec.driver": driver}):
-            if any(selects(found.selectors, device) is not False for device in devices_of([body])):
+            if any(selects(found.selectors, device) is not False for device in Slice.of(body).devices):
                 return False
     return True
 

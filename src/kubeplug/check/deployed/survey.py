@@ -1,6 +1,6 @@
 """One look at a node: its resources, the slices that reach it, the classes, and who holds what."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
@@ -8,11 +8,10 @@ from kubeplug.check.deployed.rights import Right
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Browser, Fields, Kind, Object
 from kubeplug.errors import ConfigError
-from kubeplug.fleet.objects import Device, DeviceKey, Fleet, Node, Slice
+from kubeplug.fleet.objects import Device, Fleet, Node, Slice
 from kubeplug.fleet.placement import matches
 from kubeplug.fleet.stock import Stock, Stocktaker
-from kubeplug.scheduling.devices import PublishedDevice, current_pools
-from kubeplug.scheduling.selectors import NeedsCel, SelectorError, first_unmet
+from kubeplug.scheduling.selectors import CannotEvaluate, SelectorError, first_unmet
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,6 @@ class Survey:
     """The Node's."""
     fleet: Fleet = field(default_factory=Fleet)
     pods: list[Object] = field(default_factory=list)
-    published: dict[DeviceKey, PublishedDevice] = field(default_factory=dict)
-    """The devices as selectors see them."""
 
     @property
     def drivers(self) -> list[str]:
@@ -54,8 +51,8 @@ class Survey:
     def may_select(self, device_class: str, devices: Sequence[Device]) -> list[Device]:
         """With those for which a selector cannot be read."""
         found = self.fleet.classes.get(device_class)
-        verdicts = [(each, selects(found.selectors, self.published[each.key])) for each in devices] if found else []
-        return [device for device, verdict in verdicts if verdict is True or isinstance(verdict, NeedsCel)]
+        verdicts = [(each, selects(found.selectors, each)) for each in devices] if found else []
+        return [device for device, verdict in verdicts if verdict is True or isinstance(verdict, CannotEvaluate)]
 
     def stock(self, target: Target) -> Stock:
         taker = Stocktaker(self.fleet)
@@ -68,21 +65,12 @@ class Survey:
         return stock
 
 
-def selects(selectors: Sequence[str], device: PublishedDevice) -> bool | SelectorError:
+def selects(selectors: Sequence[str], device: Device) -> bool | SelectorError:
+    """With the error, since one that a device causes is a finding."""
     try:
-        return first_unmet(selectors, device) is None
+        return first_unmet(selectors, device.published()) is None
     except SelectorError as error:
         return error
-
-
-def devices_of(slices: Iterable[Object]) -> list[PublishedDevice]:
-    """Also those of a pool that the scheduler would not use."""
-    return [
-        PublishedDevice(spec["driver"], spec["pool"]["name"], device, {})
-        for pool in current_pools(body["spec"] for body in slices)
-        for spec in pool
-        for device in spec.get("devices") or ()
-    ]
 
 
 async def take_survey(browser: Browser, node: str, *, dra: bool = True, claims: bool = False) -> Survey:
@@ -113,7 +101,6 @@ async def take_survey(browser: Browser, node: str, *, dra: bool = True, claims: 
         await read(api.RESOURCE_SLICES, common.append, api.slices_of(""))
         own += _reaching(survey.node, common)
         fleet.slices = list(map(Slice.of, own))
-        survey.published = {device.key: device for device in devices_of(own)}
         await read(api.DEVICE_CLASSES, fleet.add_class)
     if fleet.slices:
         await read(api.DEVICE_TAINT_RULES, fleet.add_taint_rule)
