@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from kubeplug.check.inputs import read_parameters
 from kubeplug.check.settings import CheckSettings
 from kubeplug.errors import ConfigError
 from kubeplug.node.layout import Layout
@@ -10,6 +13,12 @@ def test_only_placeholders_are_replaced(tmp_path):
     launch = CheckSettings(command=command).launch(Layout(tmp_path), "{root}", tmp_path / "config")
     directory, rest = f"--dir={tmp_path}/device-plugins/", f"{{root}},{tmp_path}/config,{tmp_path}/cdi"
     assert launch.command == ["plugin", directory, '{"name": {x}}', "${root}", rest]
+
+
+def test_parameters_keep_their_types_from_a_file_and_from_braces(tmp_path):
+    (file := tmp_path / "parameters.yaml").write_text("ratio: 0.5\nfast: True\nsizes: [2, '2', 2Gi]\nmore: {a: null}\n")
+    expected = {"ratio": 0.5, "fast": True, "sizes": [2, "2", "2Gi"], "more": {"a": None}}
+    assert read_parameters(str(file)) == read_parameters(json.dumps(expected)) == expected
 
 
 def test_the_plugin_is_not_led_to_the_checkers_own_cluster(tmp_path, monkeypatch):

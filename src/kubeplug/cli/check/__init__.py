@@ -103,6 +103,7 @@ def check(
 
     In COMMAND, {plugin_dir}, {root}, {cdi_dir}, {node_name} and {kubeconfig} stand for those of an embedded node.
     The plugin is started and killed many times, and touches its real hardware.
+    For one that already runs in a cluster, use --deployed.
     """
     from kubeplug.check.catalog import SCENARIOS, Selection
     from kubeplug.check.inputs import read_manifest, read_parameters
