@@ -41,11 +41,15 @@ async def run_kubelet(context: Context, pods: Mapping[str, PodRecord]) -> AsyncI
         workers = PodWorkers(context, spawn, devices, claims, pods)
         drivers.on_registration = workers.retry_now
         layout.wipe(regular_files=context.release.wipes_regular_files)
+        # On a busy machine a plugin could dial between bind and listen, and gRPC would then pause for a second.
+        (unready := layout.root / ".kubelet.sock").unlink(missing_ok=True)
         # The sockets close before the streams do, so no plugin registers again with a kubelet that is ending.
         async with (
             serve(layout.pod_resources_socket, PodResources(context, devices.state, claims, pods).routes()),
-            serve(layout.kubelet_socket, devices.routes(), keep_file=True),
+            serve(unready, devices.routes(), keep_file=True),
         ):
+            layout.kubelet_socket.hardlink_to(unready)
+            unready.unlink()
             context.timeline.note("kubelet", f"started, behaving as {context.release.version}")
             spawn(plugins.run())
             spawn(drivers.wiper.wipe(None, 0))
