@@ -19,7 +19,7 @@ from tests.support.processes import KUBEPLUG, Process
 
 log = logging.getLogger("scenario")
 
-PATIENCE = 180
+PATIENCE = 300
 """Seconds for each wait. An emulated CPU on a loaded machine is a hundred times slower than a real one."""
 NEVER = 3600
 """As the time between safety scans, so that a change can only have been noticed by an event or a poll."""
