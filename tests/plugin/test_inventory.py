@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from kubeplug import CounterSet, Device, Driver, Health, Note, Version
+from kubeplug import CounterSet, Device, DeviceNode, Driver, Edits, Health, Note, Version
 from kubeplug.plugin.inventory.inventory import run_inventory
 from tests.support.clock import HOUR, pass_time
 from tests.support.drivers import Scripted, card
@@ -369,3 +369,12 @@ async def test_a_blocking_set_up_that_ends_after_its_instance_was_dropped_is_cle
     assert "has not answered" in (await first_snapshot(driver := Late())).failure
     may_end.set()
     assert await eventually(lambda: exits) == [driver]
+
+
+async def test_the_log_names_a_device_by_a_node_of_its_own(caplog):
+    caplog.set_level("INFO")
+    paths = {"a": ["/dev/kfd", "/dev/dri/card1"], "b": ["/dev/vfio/vfio", "/dev/vfio/7"], "c": ["/dev/kfd"]}
+    cards = [card(id, edits=Edits(nodes=[DeviceNode(path) for path in own])) for id, own in paths.items()]
+    async with run_inventory(Scripted(*cards)) as inventory:
+        await inventory.first_snapshot()
+    assert "(a at /dev/dri/card1, b at /dev/vfio/7, c) found" in caplog.text

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from kubeplug import linux
 from kubeplug.model.device import Device, Health
 from kubeplug.model.text import counted, name_some
 from kubeplug.plugin.inventory.snapshot import Snapshot
@@ -59,5 +60,6 @@ def _log_devices(driver: str, old: Sequence[Device], new: Sequence[Device]) -> N
 
 
 def _label(device: Device) -> str:
-    """Names a device by its ID and its first node, since an ID may be a hash."""
-    return f"{device.id} at {device.edits.nodes[0].host_path}" if device.edits.nodes else device.id
+    """Names a device by its ID and the first node of its own, since an ID may be a hash."""
+    own = next((node.host_path for node in device.edits.nodes if not linux.is_control_node(node.host_path)), None)
+    return f"{device.id} at {own}" if own else device.id
