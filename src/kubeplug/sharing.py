@@ -138,6 +138,8 @@ class SharingOptions(Struct, frozen=True, rename="camel"):
                 named.append((found, set(map(_spelled_alike, (names or _usual_names)(found)))))
             else:
                 yield found
+        if not named:  # In a fleet, the entries are for other nodes.
+            return
         excluded = _device_names(self.exclude)  # A subclass's `__post_init__` may not have called ours.
         for name in excluded:
             if not any(name in own for _, own in named):

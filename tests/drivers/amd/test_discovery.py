@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 from kubeplug import KubeplugError
-from tests.drivers.amd.findings import GPU, Findings, discover, driver_on, nodes_of
+from kubeplug.drivers.net import Poller
+from tests.drivers.amd.findings import GPU, Findings, discover, driver_on, nodes_of, shared
 from tests.drivers.amd.machines import APU, KFD, MI210, MI300X, RADEON
 
 
@@ -125,3 +126,38 @@ def test_other_hardware_is_not_mentioned(host):
     host.machine.insert("0000:03:00.1", "1002:ab30", "snd_hda_intel", pci_class="0403")
     found = discover(host)
     assert (found.devices, found.labels, found.notes) == ({}, {}, ["this node has no AMD GPU"])
+
+
+def test_a_node_with_no_card_is_not_told_of_the_entries_for_other_nodes(host):
+    found = discover(host, exclude=("gfx1036",), sharing=shared({"replicas": 2}))
+    assert found.notes == ["this node has no AMD GPU"]
+
+
+@pytest.mark.parametrize("kernel_driver", [None, "radeon", "vfio-pci"])
+def test_a_card_that_amdgpu_does_not_have_wakes_nothing(host, monkeypatch, kernel_driver):
+    polled = []
+    monkeypatch.setattr(Poller, "follow", lambda _, files: polled.append(bool(files)))
+    host.machine.insert("0000:01:00.0", "1002:515e", kernel_driver, pci_class="03")
+    driver, intervals = driver_on(host), []
+    for model in None, RADEON, MI300X:
+        if model:
+            host.add(model)
+        Findings(driver)
+        intervals.append(driver.rescan_interval)
+    assert (polled, intervals) == ([False, False, True], [None, 10, 10])
+
+
+def test_a_topology_that_cannot_be_read_costs_no_whole_card(host, refused):
+    card = host.add()
+    refused["topology/generation_id"] = errno.EIO
+    found = discover(host)
+    assert list(found.devices) == [card.address]
+    assert "generation_id: Input/output error" in found.notes[0]
+
+
+def test_a_partition_that_has_no_nodes_yet_is_named(host):
+    card = host.add(MI300X, mode=("DPX", "NPS1"))
+    host.machine.unplug("/sys/devices/platform/amdgpu_xcp_0")
+    found = discover(host)
+    assert list(found.devices) == [card.address]
+    assert found.notes == [f"a partition of {card.address} is left out: amdgpu has made no renderD129 for it yet"]

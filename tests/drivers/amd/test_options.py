@@ -2,6 +2,9 @@ import subprocess
 
 import pytest
 
+from kubeplug import ConfigError
+from kubeplug.config.convert import convert
+from kubeplug.config.document import parse_document
 from kubeplug.config.drivers import named_resources
 from kubeplug.drivers.amd import Amd
 from tests.drivers.amd.findings import GPU, shared
@@ -35,9 +38,35 @@ def test_a_bad_value_names_its_line_and_the_fix(host, tmp_path):
     [
         ({}, [GPU]),
         ({"sharing": shared({"rename": "mi210", "devices": ("MI210",)})}, [GPU, "amd.com/mi210"]),
-        ({"sharing": shared({"replicas": 2}, rename_by_default=True)}, [f"{GPU}.shared"]),
+        ({"sharing": shared({"replicas": 2}, rename_by_default=True)}, [GPU, f"{GPU}.shared"]),
         ({"resource_naming_strategy": "mixed"}, None),
     ],
 )
 def test_the_options_name_the_resources_unless_the_modes_do(options, resources):
     assert named_resources(Amd(**options)) == resources
+
+
+def read(options):
+    return convert(parse_document(options.encode(), "amd.yaml"), Amd.Options)
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "is_wrong"),
+    [
+        ("nvidia.com/gpu", "single", True),
+        ("amd.com/cpx_nps4", "single", True),
+        ("gpus", "mixed", True),
+        ("amd.com/gpu", "single", False),
+        ("cpx_nps4", "mixed", False),
+    ],
+)
+def test_sharing_a_resource_that_no_card_can_have_gets_a_warning(caplog, name, strategy, is_wrong):
+    sharing = f"{{timeSlicing: {{resources: [{{name: {name}, replicas: 2}}]}}}}"
+    read(f"{{resourceNamingStrategy: {strategy}, sharing: {sharing}}}")
+    assert (f"no device is offered as {name}, so nothing is shared; write amd.com/gpu" in caplog.text) == is_wrong
+
+
+def test_empty_text_is_the_default_but_a_switch_needs_its_value():
+    assert read('resource_naming_strategy: ""').resource_naming_strategy == "single"
+    with pytest.raises(ConfigError, match="firmware: is empty; give it a value"):
+        read("-firmware:")

@@ -12,9 +12,7 @@ both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
 def unprompted(host, **options):
     """Only `changes` can make it look again."""
-    driver = driver_on(host, **options)
-    driver.rescan_interval = 3600
-    return driver
+    return driver_on(host, pulse=3600, **options)
 
 
 @both_apis
@@ -153,3 +151,9 @@ def test_amds_class_and_parameters_work(node, host, strategy):
     node.delete(pod)
     with pytest.raises(PodError, match="sharing"):
         node.admit(Request(device_class="gpu.amd.com", parameters=parameters | {"sharing": {}}))
+
+
+def test_admin_access_is_open_to_any_user_too(node, host):
+    host.add(RADEON)
+    node.serve(driver_on(host, non_root=True), api="dra")
+    assert [each.file_mode for each in node.admit(Request(admin_access=True)).edits.nodes] == [0o666] * 3

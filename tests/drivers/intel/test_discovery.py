@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from kubeplug.drivers.intel import IntelNpu
+from kubeplug.drivers.intel import Intel, IntelNpu
 from tests.drivers.intel.conftest import Found
 from tests.drivers.intel.machine import (
     ACCEL,
@@ -45,6 +45,7 @@ def without_card(driver, *files):
         (without_card("xe", "survivability_mode"), "", "xe has put it in survivability mode"),
         (without_card("vfio-pci"), "", "vfio-pci has it; offer it under DRA"),
         (lambda machine: machine.path(sysfs(ARC, "device")).unlink(), "", "sysfs has no device ID"),
+        (lambda machine: machine.path(sysfs(ARC, "vendor")).unlink(), "", "sysfs has no vendor ID"),
         (lambda machine: machine.write(sysfs(ARC, "sriov_numvfs"), "2\n"), "", "its 2 virtual functions are offered"),
         (lambda m: [m.path(f"/dev/dri/{name}").unlink() for name in ("card1", "renderD129")], "", "none of its nodes"),
         (lambda _: None, "allowIDs: 0x46a6", "allowIDs does not have 0x56a0"),
@@ -143,6 +144,25 @@ def test_the_temperature_limits_are_met_from_hwmon(machine, look, celsius, messa
     assert not look(limits).unwell
 
 
+def test_a_card_that_hovers_at_its_limit_does_not_flap(machine, configure):
+    add_both(machine)
+    driver, is_sick = configure("{healthManagement: true, gpuTempLimit: 80}"), []
+    for celsius in 80, 81, 80, 81, 76, 75, 80:
+        add_sensors(machine, pkg=celsius)
+        is_sick.append(bool(Found(driver).unwell))
+    assert is_sick == [False, True, True, True, True, False, False]
+
+
+@pytest.mark.parametrize("kind", [Intel, IntelNpu])
+def test_health_is_polled_only_while_there_is_a_card(machine, configure, kind):
+    driver = configure(driver=kind)
+    driver.discover()
+    assert driver.rescan_interval is None
+    load(machine, "intel-npu")
+    driver.discover()
+    assert driver.rescan_interval == 10
+
+
 def test_a_sensor_that_fails_or_a_card_that_sleeps_is_no_fault(machine, look):
     add_both(machine)
     machine.path(sysfs(ARC, "hwmon/hwmon3/temp1_input")).mkdir(parents=True)
@@ -206,3 +226,9 @@ def test_cards_in_one_iommu_group_are_one_device(machine, look):
     assert list(found.devices) == [ARC_NAME]
     assert found.devices[ARC_NAME].hardware == (f"pci/{ARC}", "pci/0000:04:00.0", "pci/0000:05:00.0")
     assert f"0000:04:00.0 is left out: it is in the IOMMU group of {ARC}" in found.notes
+
+
+def test_an_npu_with_no_vendor_id_has_a_note(machine, look):
+    load(machine, "intel-npu")
+    machine.path(sysfs(NPU, "vendor")).unlink()
+    assert f"{NPU} is left out: sysfs has no vendor ID" in look(driver=IntelNpu).notes

@@ -125,3 +125,9 @@ def test_the_resources_follow_from_the_options_alone(configure):
     driver = configure(f"sharing: {{timeSlicing: {{renameByDefault: true, resources: {entries}}}}}")
     assert driver.resources == [f"gpu.intel.com/{name}" for name in ("i915", "xe", "arc", "xe.shared")]
     assert configure(driver=IntelNpu).resources == ["npu.intel.com/accel"]
+
+
+@pytest.mark.parametrize("flag", ["-enable-monitoring", "health-management"])
+def test_a_switch_that_is_copied_with_no_value_is_not_taken_for_off(configure, flag):
+    with pytest.raises(ConfigError, match=f"{flag}: is empty; give it a value"):
+        configure(f"{flag}:")

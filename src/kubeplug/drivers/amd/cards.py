@@ -77,7 +77,8 @@ class CardFinder:
             unreadable = linux.Unreadable()
             try:
                 with unreadable:
-                    yield self._card(function)
+                    yield (card := self._card(function))
+                    yield from self._missing_partitions(card)
             except _NotOffered as reason:
                 yield Note(f"{function.address} is left out: {reason}")
             for problem in unreadable.take():
@@ -90,8 +91,7 @@ class CardFinder:
 
     def _card(self, function: linux.PciFunction) -> Card:
         self._require_usable(function)
-        compute, memory = (function.read(f"current_{kind}_partition").lower() for kind in ("compute", "memory"))
-        is_partitioned = compute not in ("", "spx")
+        is_partitioned = function.read("current_compute_partition").lower() not in ("", "spx")
         whole = self._gpu(function.address, (function.hardware,))
         target = whole.kfd.gfx_target_version if whole.kfd else 0
         return Card(
@@ -102,7 +102,7 @@ class CardFinder:
             gfx_target=models.gfx_target(target),
             numa_node=function.numa_node,
             standard_attributes=function.standard_attributes,
-            mode=f"{compute}_{memory}" if compute and memory else "",
+            mode=mode_of(function),
             is_partitioned=is_partitioned,
             can_partition_compute=bool(function.read("available_compute_partition")),
             can_partition_memory=bool(function.read("available_memory_partition")),
@@ -111,6 +111,12 @@ class CardFinder:
             firmware=_firmware(function) if self._wants_firmware else {},
             gpus=list(self._partitions(function, whole.kfd)) if is_partitioned else [whole],
         )
+
+    def _missing_partitions(self, card: Card) -> Iterator[Note]:
+        if card.is_partitioned and (first := card.gpus[0].kfd):
+            listed = {minor for minor, node in self._topology.gpus.items() if node.slot == first.slot}
+            for minor in sorted(listed - {minors.get("renderD") for minors in self._minors.values()}):
+                yield Note(f"a partition of {card.address} is left out: amdgpu has made no renderD{minor} for it yet")
 
     def _require_usable(self, function: linux.PciFunction) -> None:
         if not function.driver:
@@ -158,6 +164,11 @@ def gpu_functions(sysfs: linux.Sysfs) -> list[linux.PciFunction]:
             ):
                 found.append(function)
     return found
+
+
+def mode_of(function: linux.PciFunction) -> str:
+    compute, memory = (function.read(f"current_{kind}_partition").lower() for kind in ("compute", "memory"))
+    return f"{compute}_{memory}" if compute and memory else ""
 
 
 def _firmware(function: linux.PciFunction) -> dict[str, int]:

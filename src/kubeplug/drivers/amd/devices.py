@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from kubeplug import Device, DeviceNode, Edits, Health, Note, Version
 from kubeplug.drivers.amd import kfd
 from kubeplug.drivers.amd.cards import VENDOR, Card, Gpu
-from kubeplug.drivers.amd.options import AmdOptions
-
-RESOURCE = "amd.com/gpu"
+from kubeplug.drivers.amd.options import RESOURCE, AmdOptions
 
 _MODEL_NUMBER = re.compile(r"(?<![a-z0-9])mi[0-9]+[a-z]*", re.IGNORECASE)
 
@@ -28,18 +26,6 @@ def names(card: Card, gpu: Gpu) -> list[str]:
         *(card.device_id, f"0x{card.device_id}", f"{VENDOR}:{card.device_id}"),
         *(product, product.replace("_", " "), *_MODEL_NUMBER.findall(product), card.gfx_target),
     ]
-
-
-def named_resources(options: AmdOptions) -> list[str]:
-    """Returns what sharing can make of `RESOURCE`."""
-    sharing = options.sharing.in_use
-    found: dict[str, None] = {}
-    for entry in sharing.resources if sharing else ():
-        if sharing and entry.name in (RESOURCE, "gpu"):
-            found[sharing.resource_of(entry, RESOURCE)] = None
-            if entry.devices == "all":
-                return list(found)
-    return list({RESOURCE: None} | found)
 
 
 def modes(cards: Sequence[Card]) -> list[str]:
@@ -73,10 +59,11 @@ def offer(
             continue
         mode = in_use[0] if len(in_use) == 1 and not for_claims else card.mode if in_use else ""
         for gpu in card.gpus:
+            edits = Edits(nodes=[DeviceNode(node) for node in (kfd.CONTROL_NODE, *gpu.nodes)])
             device = Device(
                 id=dra_name(gpu) if for_claims else gpu.id,
                 resource=f"amd.com/{mode}" if mode else RESOURCE,
-                edits=Edits(nodes=[DeviceNode(node) for node in (kfd.CONTROL_NODE, *gpu.nodes)]),
+                edits=options.with_access(edits) if for_claims else edits,
                 health=Health.UNHEALTHY if gpu.id in problems else Health.HEALTHY,
                 message=problems.get(gpu.id, ""),
                 numa_nodes=() if card.numa_node is None else [card.numa_node],

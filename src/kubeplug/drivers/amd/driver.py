@@ -12,7 +12,7 @@ from kubeplug.drivers.amd.cards import Card, CardFinder, gpu_functions
 from kubeplug.drivers.amd.health import EXPORTER_SOCKET, ExporterSigns, KernelSigns
 from kubeplug.drivers.amd.labels import labels
 from kubeplug.drivers.amd.models import ProductNames
-from kubeplug.drivers.amd.options import AmdOptions, GpuConfig
+from kubeplug.drivers.amd.options import RESOURCE, AmdOptions, GpuConfig
 from kubeplug.drivers.drm import CardWatch
 from kubeplug.drivers.net import Poller
 
@@ -26,7 +26,7 @@ class Amd(Driver[AmdOptions, GpuConfig]):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.rescan_interval = DEFAULT_PULSE if self.options.pulse is None else self.options.pulse or None
+        self._pulse = DEFAULT_PULSE if self.options.pulse is None else self.options.pulse
         self._product_names = ProductNames(self.host_root)
         self._exporter = ExporterSigns(self.host_root)
         self._poller = Poller(self.host_root)
@@ -37,10 +37,9 @@ class Amd(Driver[AmdOptions, GpuConfig]):
 
     @property
     def resources(self) -> list[str]:
-        """Those of the config, whether or not they have devices now."""
         if self.options.resource_naming_strategy == "mixed":
             raise AttributeError("with resourceNamingStrategy mixed, only a node can tell its resources")
-        return devices.named_resources(self.options)
+        return self.options.resources
 
     @cached_property
     def _watch(self) -> CardWatch:
@@ -77,7 +76,8 @@ class Amd(Driver[AmdOptions, GpuConfig]):
                 card, problem = found
                 cards.append(card)
                 problems |= {gpu.id: problem for gpu in card.gpus if problem}
-        if cards and options.pulse != 0:
+        self.rescan_interval = self._pulse if cards and self._pulse else None
+        if self.rescan_interval:
             yield from self._exporter.refresh()
             problems = {id: text for card in cards for id, text in self._exporter.problems(card)} | problems
         kept = _not_excluded(cards, options)
@@ -103,10 +103,12 @@ class Amd(Driver[AmdOptions, GpuConfig]):
                 yield card
             else:
                 cards.append(card)
-                is_judged = self.options.pulse != 0
-                yield card, self._kernel.problem(functions[card.address], card, topology) if is_judged else None
+                yield card, self._kernel.problem(functions[card.address], card, topology) if self._pulse else None
         # Only partitions come without a uevent, so a node with plain, finished cards need not wake to poll.
-        is_settled = sum(bool(card.gpus[0].kfd and not card.mode) for card in cards) == len(functions)
+        plain = {card.address for card in cards if card.gpus[0].kfd and not card.mode}
+        is_settled = False
+        with linux.Unreadable():
+            is_settled = all(address in plain or each.driver != "amdgpu" for address, each in functions.items())
         self._poller.follow({} if is_settled else {f"{kfd.TOPOLOGY}/{kfd.GENERATION}": topology.generation})
         if self.served_through is not Api.DRA and self._closeness_of != (topology.generation, cards):
             with linux.Unreadable():  # Links cost only the preference, and are tried again.
@@ -116,8 +118,8 @@ class Amd(Driver[AmdOptions, GpuConfig]):
 
     def classes(self) -> Iterator[DeviceClass]:
         """AMD's one class. What the config renames leaves it, but with `mixed` nothing else would be in it."""
-        resource = devices.RESOURCE if self.options.resource_naming_strategy == "single" else None
-        yield DeviceClass(self.name, resource=resource, extended_resource=devices.RESOURCE)
+        resource = RESOURCE if self.options.resource_naming_strategy == "single" else None
+        yield DeviceClass(self.name, resource=resource, extended_resource=RESOURCE)
 
     async def prepare(self, grant: Grant[GpuConfig]) -> Edits:
         self.options.require_allowed(grant)

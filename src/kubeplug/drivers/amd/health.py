@@ -9,7 +9,7 @@ from kubeplug import Note, linux
 from kubeplug.drivers.amd.cards import Card
 from kubeplug.drivers.amd.kfd import Topology
 from kubeplug.drivers.amd.options import AmdOptions
-from kubeplug.drivers.drm import CardWatch
+from kubeplug.drivers.drm import CardWatch, is_asleep
 
 EXPORTER_SOCKET = "/var/lib/amd-metrics-exporter/amdgpu_device_metrics_exporter_grpc.socket"
 PATIENCE = 1.0
@@ -39,7 +39,7 @@ class KernelSigns:
     def _memory_problem(self, function: linux.PciFunction) -> str | None:
         """Reads the counters of RAS, which server cards have. They last until the kernel driver binds again."""
         known = self._errors.get(function.address, {})
-        if function.read("power/runtime_status") not in ("suspended", "suspending"):
+        if not is_asleep(function):
             counts: dict[str, int] = {}
             for name in filter(None, map(_COUNTER_FILE.fullmatch, function.names("ras"))):
                 block, found = name[1] or name[2], _UNCORRECTABLE.search(function.read(f"ras/{name[0]}"))

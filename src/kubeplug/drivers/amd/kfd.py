@@ -32,12 +32,14 @@ class Topology:
     """One look at it. The kernel hides a GPU's node from a container that may not open that GPU."""
 
     def __init__(self, sysfs: linux.Sysfs) -> None:
-        self._entry = sysfs.entry(TOPOLOGY)
-        self.generation = self._entry.read(GENERATION) if self._entry else ""
+        self._entry, self.generation, names = None, "", []
+        self.unreadable = linux.Unreadable()
+        with self.unreadable:
+            if entry := sysfs.entry(TOPOLOGY):
+                self._entry, self.generation, names = entry, entry.read(GENERATION), entry.names("nodes")
         self.gpus: dict[int, KfdNode] = {}
         """By render minor."""
-        self.unreadable = linux.Unreadable()
-        for name in filter(str.isdecimal, self._entry.names("nodes") if self._entry else ()):
+        for name in filter(str.isdecimal, names):
             with self.unreadable:
                 if node := self._gpu(int(name)):
                     self.gpus[node.render_minor] = node

@@ -1,13 +1,28 @@
 """The flags of AMD's device plugin and labeller as options, and the parameters of its DRA driver."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from kubeplug.drivers.drm import DrmOptions
+from kubeplug import KeyRules
+from kubeplug.drivers.drm import DrmOptions, Slip
+
+RESOURCE = "amd.com/gpu"
+
+_OF_A_MODE = re.compile(r"amd\.com/[a-z]+_nps[0-9]+")
 
 
 class AmdOptions(DrmOptions, frozen=True, rename="camel"):
+    usual_resources: ClassVar[tuple[str, ...]] = (RESOURCE,)
+    key_rules: ClassVar[KeyRules] = KeyRules(
+        trims=True,
+        never_blank=("firmware",),  # As a flag it needs no value, and means true.
+        sized_by="sharing",
+        slips=f"{__name__}:AmdOptions.slips",
+    )
+
     resource_naming_strategy: Literal["single", "mixed"] = "single"
     pulse: Annotated[int, Meta(ge=0, le=86_400)] | None = None
     """Seconds between checks of health, or 0 for none. Unset, it is 10."""
@@ -26,6 +41,10 @@ class AmdOptions(DrmOptions, frozen=True, rename="camel"):
     compute_partitioning_supported: bool = True
     memory_partitioning_supported: bool = True
     firmware: bool = False
+
+    def slips(self) -> Iterator[Slip]:
+        is_mixed = self.resource_naming_strategy == "mixed"
+        return self.sharing_slips(lambda name: name == RESOURCE or (is_mixed and _OF_A_MODE.fullmatch(name)))
 
 
 class GpuConfig(Struct, frozen=True, rename="camel"):

@@ -1,6 +1,7 @@
 """What the drivers of GPUs under the kernel's DRM have in common."""
 
-from kubeplug.drivers.drm.health import CardWatch
-from kubeplug.drivers.drm.options import DrmOptions
+from kubeplug.drivers.drm.health import CardWatch, is_asleep
+from kubeplug.drivers.drm.options import DrmOptions, Slip
+from kubeplug.drivers.drm.temperature import Limit, sensors
 
-__all__ = ["CardWatch", "DrmOptions"]
+__all__ = ["CardWatch", "DrmOptions", "Limit", "Slip", "is_asleep", "sensors"]

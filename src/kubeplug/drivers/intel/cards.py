@@ -51,16 +51,24 @@ def left_out(function: linux.PciFunction, reason: str, *, minor: str = "", resou
     return Note(f"{f'{minor} ({function})' if minor else function} is left out: {reason}", resource=resource)
 
 
+def without_vendor(sysfs: linux.Sysfs, kernel_drivers: Sequence[str]) -> Iterator[Note]:
+    """Names the half-built functions that only their kernel driver shows to be Intel's."""
+    for function in sysfs.pci_functions():
+        with sysfs.unreadable:
+            if not function.vendor and function.driver in kernel_drivers:
+                yield left_out(function, "sysfs has no vendor ID for it")
+
+
 def device_nodes(paths: Iterable[str], options: PluginOptions) -> list[DeviceNode]:
     return [DeviceNode(options.prefix + path) for path in paths]
 
 
 def offer(cards: Sequence[Card], options: PluginOptions, *, for_claims: bool) -> Iterator[Device | Note]:
-    """Excludes, renames and shares. A node with no cards gets no notes on the entries that are for others."""
+    """Excludes, renames and shares."""
     by_id = {card.device.id: card for card in cards}
     # Only one process can open a card through VFIO.
     devices = [replace(card.device, replicas=options.shared_dev_num if card.minor else 1) for card in cards]
-    for found in options.offer(devices, lambda device: by_id[device.id].names) if cards else ():
+    for found in options.offer(devices, lambda device: by_id[device.id].names):
         if isinstance(found, Note):
             yield found
         elif not (minor := by_id[found.id].minor):
@@ -72,8 +80,7 @@ def offer(cards: Sequence[Card], options: PluginOptions, *, for_claims: bool) ->
 
 
 def _for_claims(device: Device, options: PluginOptions) -> Device:
-    # Admin access gets these edits with no `prepare`. Which of its GPUs is the first cannot be known here.
-    device = replace(device, edits=PluginOptions(non_root=options.non_root).adapt(device.edits))
+    device = replace(device, edits=options.with_access(device.edits))
     if (holders := device.replica_count) == 1:
         return device
     if options.claim_sharing == "replicas":  # The first keeps the card's name, which a claim may already hold.

@@ -2,34 +2,33 @@
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kubeplug import Api, Choice, Device, DeviceClass, Driver, Edits, Grant, Label, Note, linux
 from kubeplug.drivers.drm import CardWatch
-from kubeplug.drivers.intel import former_specs, preference
+from kubeplug.drivers.intel import former_specs, health, preference
 from kubeplug.drivers.intel.memory import MemorySizes
-from kubeplug.drivers.intel.options import GpuOptions
-from kubeplug.drivers.intel.survey import BY_PATH, DOMAIN, KERNEL_DRIVERS, Survey
+from kubeplug.drivers.intel.options import GPU_DOMAIN, KERNEL_DRIVERS, GpuOptions
+from kubeplug.drivers.intel.survey import BY_PATH, Survey
 
 
 class Intel(Driver[GpuOptions]):
-    name = DOMAIN
+    name = GPU_DOMAIN
     keeps_resource_classes = True  # For those that `rename` makes.
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.rescan_interval = 5.0 if self.options.health_management else 10.0  # A temperature sends no uevent.
         self._memory = MemorySizes(self.options.root(self.host_root))
 
     @property
     def resources(self) -> list[str]:
-        """Those that the options allow, whether or not they have devices now. Monitors have no class."""
-        return list(dict.fromkeys([*(f"{DOMAIN}/{name}" for name in KERNEL_DRIVERS), *self.options.shared_resources]))
+        return self.options.resources  # Monitors have no class.
 
     @cached_property
     def _watch(self) -> CardWatch:
-        return CardWatch(self.options.root(self.host_root), self.state_directory)
+        limits = partial(health.temperature_limits, self.options)
+        return CardWatch(self.options.root(self.host_root), self.state_directory, limits)
 
     def changes(self) -> AsyncIterator[None]:
         paths = ["/dev/dri/*", f"{BY_PATH}/*", "/dev/mei*", "/dev/vfio/*"]
@@ -41,8 +40,11 @@ class Intel(Driver[GpuOptions]):
             self.options.root(self.host_root),
             lambda sysfs: Survey(sysfs, self.options, self._watch, self._memory, for_claims=for_claims).findings(),
         )
+        devices = [found for found in findings if isinstance(found, Device)]
+        # A temperature sends no uevent, and a new card does.
+        self.rescan_interval = None if not devices else 5.0 if self.options.health_management else 10.0
         if self.options.restore_cdi_specs and self.state_directory:  # Or nothing is served, and nothing may be written.
-            findings += self._restore_specs([found for found in findings if isinstance(found, Device)])
+            findings += self._restore_specs(devices)
         return findings or [Note("this node has no Intel GPU")]
 
     def _restore_specs(self, devices: list[Device]) -> list[Note]:
@@ -61,10 +63,12 @@ class Intel(Driver[GpuOptions]):
 
     def classes(self) -> Iterator[DeviceClass]:
         """Intel's two, which never overlap here since no card is rebound, and those for the plugin's resources."""
-        yield DeviceClass(DOMAIN, attributes={"vfio": False}, extended_resource="intel.com/gpu")
+        yield DeviceClass(GPU_DOMAIN, attributes={"vfio": False}, extended_resource="intel.com/gpu")
         yield DeviceClass("gpu-vfio.intel.com", attributes={"vfio": True})
         for name in KERNEL_DRIVERS:
-            yield DeviceClass(f"{name}.{DOMAIN}", resource=f"{DOMAIN}/{name}", extended_resource=f"{DOMAIN}/{name}")
+            yield DeviceClass(
+                f"{name}.{GPU_DOMAIN}", resource=f"{GPU_DOMAIN}/{name}", extended_resource=f"{GPU_DOMAIN}/{name}"
+            )
 
     async def prepare(self, grant: Grant) -> Edits:
         self.options.require_allowed(grant)

@@ -6,25 +6,21 @@ from functools import cached_property
 
 from kubeplug import Api, Device, DeviceClass, Driver, Edits, Grant, Label, Note, linux
 from kubeplug.drivers.drm import CardWatch
-from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer
-from kubeplug.drivers.intel.options import NpuOptions
+from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer, without_vendor
+from kubeplug.drivers.intel.options import NPU_RESOURCE, NpuOptions
 
-RESOURCE = NpuOptions.usual_resource
-
-_DEVICE_IDS = "643e", "7d1d", "7e4c", "ad1d", "b03e", "d71d", "fd3e"
-_KERNEL_DRIVER = "intel_vpu"
+DEVICE_IDS = "643e", "7d1d", "7e4c", "ad1d", "b03e", "d71d", "fd3e"
+KERNEL_DRIVER = "intel_vpu"
 _MINOR = re.compile(r"accel[0-9]+")
 
 
 class IntelNpu(Driver[NpuOptions]):
-    name = NpuOptions.domain
+    name = "npu.intel.com"
     keeps_resource_classes = True
-    rescan_interval = 10.0  # Most signs of a sick card send no uevent.
 
     @property
     def resources(self) -> list[str]:
-        """Those that the options allow, whether or not they have devices now."""
-        return list(dict.fromkeys([RESOURCE, *self.options.shared_resources]))
+        return self.options.resources
 
     @cached_property
     def _watch(self) -> CardWatch:
@@ -34,19 +30,23 @@ class IntelNpu(Driver[NpuOptions]):
         return self._watch.changes(subsystems=["accel", "pci"], paths=["/dev/accel/*"])
 
     def discover(self) -> list[Device | Label | Note]:
-        return linux.scan(self.options.root(self.host_root), self._find) or [Note("this node has no Intel NPU")]
+        findings = linux.scan(self.options.root(self.host_root), self._find)
+        # Most signs of a sick card send no uevent, and a new card does.
+        self.rescan_interval = 10.0 if any(isinstance(found, Device) for found in findings) else None
+        return findings or [Note("this node has no Intel NPU")]
 
     def _find(self, sysfs: linux.Sysfs) -> Iterator[Device | Label | Note]:
         cards, is_labelled = [], False
+        yield from without_vendor(sysfs, [KERNEL_DRIVER])
         for function in sysfs.pci_functions(vendor=VENDOR):
             with sysfs.unreadable:
-                if function.device in (*_DEVICE_IDS, *self.options.extra_ids):
-                    is_labelled |= bool(function.driver == _KERNEL_DRIVER or sysfs.entry("/sys/module/intel_vpu"))
+                if function.device in (*DEVICE_IDS, *self.options.extra_ids):
+                    is_labelled |= bool(function.driver == KERNEL_DRIVER or sysfs.entry("/sys/module/intel_vpu"))
                     if isinstance(found := self._examine(function, sysfs), Note):
                         yield found
                     else:
                         cards.append(found)
-                elif function.driver == _KERNEL_DRIVER:
+                elif function.driver == KERNEL_DRIVER:
                     advice = f"if it is an NPU, set `extraIDs: 0x{function.device}`"
                     yield left_out(function, f"its ID is unknown; {advice}" if function.device else "sysfs has no ID")
         if is_labelled:
@@ -55,17 +55,17 @@ class IntelNpu(Driver[NpuOptions]):
 
     def _examine(self, function: linux.PciFunction, sysfs: linux.Sysfs) -> Card | Note:
         if not (minor := next(filter(_MINOR.fullmatch, function.names("accel")), None)):
-            reason = f"no kernel driver has it; load {_KERNEL_DRIVER}, and see dmesg for missing firmware"
+            reason = f"no kernel driver has it; load {KERNEL_DRIVER}, and see dmesg for missing firmware"
             reason = f"{function.driver} has given it no accel node" if function.driver else reason
-            return left_out(function, reason, resource=RESOURCE)
+            return left_out(function, reason, resource=NPU_RESOURCE)
         if not sysfs.file(node := f"/dev/accel/{minor}"):
-            return left_out(function, f"{node} is missing", minor=minor, resource=RESOURCE)
+            return left_out(function, f"{node} is missing", minor=minor, resource=NPU_RESOURCE)
         edits = Edits(nodes=device_nodes([node], self.options))
-        return Card(describe(function, RESOURCE, edits, self._watch.problem(function)), minor)
+        return Card(describe(function, NPU_RESOURCE, edits, self._watch.problem(function)), minor)
 
     def classes(self) -> Iterator[DeviceClass]:
         yield DeviceClass(self.name)
-        yield DeviceClass(f"accel.{self.name}", resource=RESOURCE, extended_resource=RESOURCE)
+        yield DeviceClass(f"accel.{self.name}", resource=NPU_RESOURCE, extended_resource=NPU_RESOURCE)
 
     async def prepare(self, grant: Grant) -> Edits:
         self.options.require_allowed(grant)

@@ -10,9 +10,12 @@ from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
 from kubeplug import KeyRules
-from kubeplug.drivers.drm import DrmOptions
+from kubeplug.drivers.drm import DrmOptions, Slip
 
-Slip = tuple[str, tuple[str | int, ...], str]
+GPU_DOMAIN = "gpu.intel.com"
+KERNEL_DRIVERS = "i915", "xe"
+NPU_RESOURCE = "npu.intel.com/accel"
+
 Celsius = Annotated[int, Meta(ge=1, le=1000)]
 
 _DEVICE_ID = re.compile(r"(?:0x)?([0-9a-f]{4})")
@@ -42,9 +45,6 @@ def _device_ids(key: str, entries: tuple[str, ...]) -> tuple[str, ...]:
 class PluginOptions(DrmOptions, frozen=True):
     """What the two plugins have in common. The last five are the operator's, have no effect, and get a warning."""
 
-    domain: ClassVar[str]
-    usual_resource: ClassVar[str]
-
     shared_dev_num: Annotated[int, Meta(ge=1, le=65_536)] = 1
     prefix: str = ""
     claim_sharing: Literal["capacity", "replicas"] = "capacity"
@@ -65,38 +65,25 @@ class PluginOptions(DrmOptions, frozen=True):
         """Returns where this process finds the `sys` and `dev` that are to be read."""
         return host_root / self.prefix.lstrip("/")
 
-    @property
-    def shared_resources(self) -> list[str]:
-        if not (sharing := self.sharing.in_use):
-            return []
-        return [
-            sharing.resource_of(entry, entry.name if "/" in entry.name else f"{self.domain}/{entry.name}")
-            for entry in sharing.resources
-        ]
-
     def sizes(self) -> Iterator[tuple[str, int, int]]:
         if self.shared_dev_num > 1:
-            yield self.usual_resource, 1, self.shared_dev_num
+            yield self.usual_resources[0], 1, self.shared_dev_num
         yield from super().sizes()
 
-    def _slips(self, *resources: str) -> Iterator[Slip]:
+    def _slips(self) -> Iterator[Slip]:
         values = dict(zip(self.__struct_encode_fields__, self.__struct_fields__, strict=True))
         for key, advice in _FOR_THE_OPERATOR.items():
             if getattr(self, values[key]) is not None:
                 yield "warning", (key,), f"is for Intel's operator, and is ignored: {advice}"
-        for number, entry in enumerate(self.sharing.in_use.resources if self.sharing.in_use else ()):
-            if entry.name.removeprefix(f"{self.domain}/") not in resources:
-                fix = f"write {self.usual_resource}, and a new name in `rename`"
-                place = "sharing", "timeSlicing", "resources", number, "name"
-                yield "warning", place, f"no device is offered as {entry.name}, so nothing is shared; {fix}"
+        yield from self.sharing_slips(self.usual_resources.__contains__)
 
 
 class GpuOptions(PluginOptions, frozen=True):
-    domain: ClassVar[str] = "gpu.intel.com"
-    usual_resource: ClassVar[str] = "gpu.intel.com/i915"
+    usual_resources: ClassVar[tuple[str, ...]] = tuple(f"{GPU_DOMAIN}/{name}" for name in KERNEL_DRIVERS)
     key_rules: ClassVar[KeyRules] = replace(
         _RULES,
         aliases={**_RULES.aliases, "preferredAllocationPolicy": "allocationPolicy", "bypathMode": "bypath"},
+        never_blank=("enableMonitoring", "healthManagement"),  # As flags they need no value, and mean true.
         wider_blank=("allowIDs",),
         slips=f"{__name__}:GpuOptions.slips",
     )
@@ -135,7 +122,7 @@ class GpuOptions(PluginOptions, frozen=True):
         super().__post_init__()
 
     def slips(self) -> Iterator[Slip]:
-        yield from self._slips("i915", "xe")
+        yield from self._slips()
         limits = {
             "tempLimit": self.temp_limit,
             "gpuTempLimit": self.gpu_temp_limit,
@@ -149,8 +136,7 @@ class GpuOptions(PluginOptions, frozen=True):
 
 
 class NpuOptions(PluginOptions, frozen=True):
-    domain: ClassVar[str] = "npu.intel.com"
-    usual_resource: ClassVar[str] = "npu.intel.com/accel"
+    usual_resources: ClassVar[tuple[str, ...]] = (NPU_RESOURCE,)
     key_rules: ClassVar[KeyRules] = replace(_RULES, slips=f"{__name__}:NpuOptions.slips")
 
     extra_ids: tuple[str, ...] = field(default=(), name="extraIDs")
@@ -161,6 +147,6 @@ class NpuOptions(PluginOptions, frozen=True):
         super().__post_init__()
 
     def slips(self) -> Iterator[Slip]:
-        yield from self._slips("accel")
+        yield from self._slips()
         if self.first_render_node:
             yield "warning", ("firstRenderNode",), "has no effect, since an NPU has no render node; remove it"

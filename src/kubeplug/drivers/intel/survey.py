@@ -7,16 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from kubeplug import Device, DeviceNode, Edits, Label, Mount, Note, linux, name_some
-from kubeplug.drivers.drm import CardWatch
+from kubeplug.drivers.drm import CardWatch, sensors
 from kubeplug.drivers.intel import health
-from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer
+from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer, without_vendor
 from kubeplug.drivers.intel.labels import gpu_labels
 from kubeplug.drivers.intel.memory import MemorySizes
 from kubeplug.drivers.intel.models import MODELS, UNKNOWN
-from kubeplug.drivers.intel.options import GpuOptions
+from kubeplug.drivers.intel.options import GPU_DOMAIN, KERNEL_DRIVERS, GpuOptions
 
-DOMAIN = GpuOptions.domain
-KERNEL_DRIVERS = "i915", "xe"
 BY_PATH = "/dev/dri/by-path"
 
 _CARD = re.compile(r"card[0-9]+")
@@ -34,6 +32,7 @@ class Survey:
 
     def findings(self) -> Iterator[Device | Label | Note]:
         cards, kinds = [], []
+        yield from without_vendor(self._sysfs, KERNEL_DRIVERS)
         for function in self._sysfs.pci_functions(vendor=VENDOR):
             with self._sysfs.unreadable:
                 if function.pci_class.startswith("03") or function.names("drm"):
@@ -58,11 +57,11 @@ class Survey:
         # Not `class_devices`, which also has the card of a boot framebuffer.
         names = list(filter(_NODE.fullmatch, function.names("drm")))
         minor = next(filter(_CARD.fullmatch, names), "")
-        resource = f"{DOMAIN}/{function.driver if minor and function.driver else KERNEL_DRIVERS[0]}"
+        resource = f"{GPU_DOMAIN}/{function.driver if minor and function.driver else KERNEL_DRIVERS[0]}"
         nodes = [node for name in names if self._sysfs.file(node := f"/dev/dri/{name}")]
         if reason := self._why_left_out(function, minor, nodes):
             # Which resource it had cannot be told from a card that has lost its driver.
-            resources = [resource] if minor else [f"{DOMAIN}/{name}" for name in KERNEL_DRIVERS]
+            resources = [resource] if minor else self._options.usual_resources
             yield from (left_out(function, reason, minor=minor, resource=each) for each in resources)
         elif not minor:
             yield self._passed_through(function)
@@ -105,11 +104,7 @@ class Survey:
 
     def _card(self, function: linux.PciFunction, minor: str, resource: str, nodes: list[str]) -> Iterator[Card | Note]:
         options, mei = self._options, self._mei_nodes(function)
-        problem = (
-            health.firmware_problem(function)
-            or self._watch.problem(function)
-            or health.temperature_problem(function, options)
-        )
+        problem = health.firmware_problem(function) or self._watch.problem(function)
         # For admin access, which skips `prepare`. That takes them away from any other claim.
         granted = device_nodes([*nodes, *mei] if self._for_claims else nodes, options)
         edits = Edits(nodes=granted, mounts=self._mounts(function, nodes))
@@ -126,14 +121,15 @@ class Survey:
                     yield Note(f"{minor} ({function}) is published with no memory, as {reason}")
         elif parent := function.physical_function:  # A pod may hold all of that from before it had VFs.
             device = replace(device, hardware=[function.hardware, f"{parent.hardware}/{function.address}"])
-        if options.health_management and not health.sensors(function):
+        if options.health_management and not sensors(function):
             yield Note(f"healthManagement: {minor} ({function}) has no temperature sensor, so no limit applies to it")
         yield Card(device, minor, [*_model_names(function), *(node.rpartition("/")[2] for node in nodes)])
 
     def _passed_through(self, function: linux.PciFunction) -> Card:
         own = [node for name in function.names("vfio-dev") if self._sysfs.file(node := f"/dev/vfio/devices/{name}")]
         edits = Edits(nodes=device_nodes(dict.fromkeys([*function.vfio_nodes, *own]), self._options))
-        device = _as_gpu(function, describe(function, f"{DOMAIN}/vfio", edits, None))  # Its guest resets it at will.
+        problem = None  # Its guest resets it at will.
+        device = _as_gpu(function, describe(function, f"{GPU_DOMAIN}/vfio", edits, problem))
         device = replace(device, hardware=[member.hardware for member in self._group(function)])
         return Card(_with_capacity(device, 0), "", _model_names(function))
 
@@ -164,7 +160,7 @@ class Survey:
         nodes: defaultdict[str, list[DeviceNode]] = defaultdict(list)
         for device in (card.device for card in cards):
             is_split = self._options.monitoring_mode == "split"
-            resource = f"{device.resource}_monitoring" if is_split else f"{DOMAIN}/monitoring"
+            resource = f"{device.resource}_monitoring" if is_split else f"{GPU_DOMAIN}/monitoring"
             nodes[resource] += [*device.edits.nodes, *device_nodes(self._management_nodes[device.id], self._options)]
         for resource, own in nodes.items():
             yield Device(id="all", resource=resource, edits=Edits(nodes=own), hardware=[resource], watches=True)
