@@ -38,12 +38,13 @@ def swap(machine):
     add_both(machine, igpu=1, arc=0)
 
 
-def admit_with_intels_plugin(node, limits, ids=("card0-0", "card1-0")):
-    def respond(granted):
-        cards = range(2) if granted == ["all"] else [int(id[4]) for id in granted]
-        paths = [path for card in cards for path in (f"/dev/dri/card{card}", f"/dev/dri/renderD{128 + card}")]
-        return Edits(nodes=[DeviceNode(path) for path in paths])
+def as_intels_plugin(granted):
+    cards = range(2) if granted == ["all"] else [int(id[4]) for id in granted]
+    paths = [path for card in cards for path in (f"/dev/dri/card{card}", f"/dev/dri/renderD{128 + card}")]
+    return Edits(nodes=[DeviceNode(path) for path in paths])
 
+
+def admit_with_intels_plugin(node, limits, ids=("card0-0", "card1-0"), respond=as_intels_plugin):
     (resource,) = limits
     plugin = node.stub(resource, list(ids), respond=respond)
     pod = node.admit(limits)
@@ -195,14 +196,33 @@ def test_a_pod_of_intels_plugin_holds_its_card_when_there_are_fewer_replicas(nod
     node.admit(MONITORING)
 
 
+@both_apis
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_pod_that_was_given_the_whole_directory_holds_every_card(node, machine, configure, api, cards):
+    add_both(machine) if cards == 2 else add_gpu(machine, ARC, 0)
+    everything = Edits(nodes=[DeviceNode("/dev/dri")])
+    pod = admit_with_intels_plugin(node, {"squat.ai/dri": 1}, ids=["a" * 40], respond=lambda _: everything)
+    node.serve(configure(), api)
+    with pytest.raises(PodError) as refusal:
+        node.admit(Request(resource=I915) if api == "dra" else I915)
+    node.delete(refusal.value.pod)
+    node.delete(pod)
+    node.wait_for_allocatable(I915, cards)
+
+
 @pytest.mark.parametrize(
-    ("by_intels_plugin", "later"),
-    [(True, "enableMonitoring: true"), (True, "exclude: card1\nenableMonitoring: true"), (False, "")],
+    ("of_intels_plugin", "later"),
+    [
+        (MONITORING, "enableMonitoring: true"),
+        (MONITORING, "exclude: card1\nenableMonitoring: true"),
+        (f"{I915}_monitoring", "enableMonitoring: true"),
+        (None, ""),
+    ],
 )
-def test_a_monitor_holds_no_card(node, machine, configure, by_intels_plugin, later):
+def test_a_monitor_holds_no_card(node, machine, configure, of_intels_plugin, later):
     add_both(machine)
-    if by_intels_plugin:
-        admit_with_intels_plugin(node, {MONITORING: 1}, ids=["all"])
+    if of_intels_plugin:
+        admit_with_intels_plugin(node, {of_intels_plugin: 1}, ids=["all"])
     else:
         served = node.serve(configure("enableMonitoring: true"))
         node.admit(MONITORING)

@@ -13,7 +13,7 @@ from kubeplug.driver import Api
 from kubeplug.model.device import Device
 from kubeplug.model.dra_names import dns_label, dra_device_name, qualified_device_name
 from kubeplug.model.text import as_utf8, name_some
-from kubeplug.plugin.holdings.availability import Holding, Offered, Orphans, overlapping_resources
+from kubeplug.plugin.holdings.availability import Holding, Offered, Orphans, overlapping_resources, wholes
 from kubeplug.plugin.inventory.inventory import Inventory
 
 _UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
@@ -173,6 +173,8 @@ class OfferIndex:
         domain = (holding.resource or holding.plugin).partition("/")[0]
         is_unique = len(device) >= _UNIQUE_ID_LENGTH
         alike = [o for o in self._by_device.get(device, ()) if is_unique or o.device.resource.startswith(f"{domain}/")]
+        if alike and all(offer.device.watches for offer in alike):
+            holding = replace(holding, nodes=())
         hardware = {name for offer in alike for name in offer.hardware} or {
             *self.behind(holding),
             *[device] * is_unique,
@@ -201,6 +203,8 @@ class OfferIndex:
         roots = self._roots if holding.nodes else ()
         granted = [path for path, _ in holding.nodes if path not in holding.common_nodes]
         paths = {_resolved(path, root) for path in granted for root in roots} - set(own.nodes if own else ())
+        if not holding.hardware:  # Another program may have granted a directory, which gives each node in it.
+            paths = {node for path in paths for node in self._nodes_at(path)}
         owners = [self._by_node[path] for path in paths if path in self._by_node]
         # A node that different devices have is a control node, unless the holding has no other.
         found = {name for each in owners for name in set.intersection(*each)}
@@ -233,6 +237,18 @@ class OfferIndex:
 
     def overlap_notes(self) -> list[str]:
         return overlap_notes(offer.device for offer in self._offers)
+
+    def _nodes_at(self, path: str) -> list[str]:
+        return [path] if path in self._by_node else self._by_directory.get(path, [path])
+
+    @cached_property
+    def _by_directory(self) -> dict[str, list[str]]:
+        """Without /dev itself, which a plugin mounts for a look, and not to hand out all devices."""
+        nodes = defaultdict(list)
+        for path in self._by_node:
+            for directory in list(wholes(path))[1:-1]:
+                nodes[directory].append(path)
+        return nodes
 
     @cached_property
     def _roots(self) -> set[Path]:
