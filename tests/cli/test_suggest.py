@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from kubeplug.cli.main import main
 from kubeplug.testing import Machine
+from tests.drivers.amd.machines import MI300X, AmdMachine
 from tests.support.processes import KUBEPLUG
 
 
@@ -88,7 +89,7 @@ def test_each_vendors_cards_get_its_driver_and_other_gpus_their_render_node(mach
         "drivers": [{"use": name} for name in ("intel", "amd", "nvidia", "intel-npu")],
         "devices": [{"name": "render", "groups": [{"count": 4, "paths": ["/dev/dri/renderD131"]}]}],
     }
-    assert "# - the GPU 8086:56a0 at 0000:05:00.0 is bound to VFIO" in text
+    assert "# - 8086:56a0 at 0000:05:00.0 is bound to VFIO" in text
 
 
 def test_an_empty_machine_gets_a_valid_config_and_what_is_unreadable_is_named(machine):
@@ -97,3 +98,21 @@ def test_an_empty_machine_gets_a_valid_config_and_what_is_unreadable_is_named(ma
     text = suggested(machine)
     assert "No device was found" in text
     assert "# - cannot read" in text
+
+
+def test_amd_cards_in_different_modes_get_the_strategy_that_serves_them(machine):
+    host = AmdMachine(machine, links=False)
+    host.add(MI300X)
+    assert "mixed" not in suggested(machine)
+    host.add(MI300X, mode=("DPX", "NPS1"))
+    assert "Pods ask for amd.com/dpx_nps1 or amd.com/spx_nps1" in suggested(machine)
+    assert set(served(machine)) == {"amd.com/dpx_nps1", "amd.com/spx_nps1"}
+
+
+def test_an_npu_is_suggested_before_its_driver_loads_and_if_it_is_newer_than_kubeplug(machine):
+    machine.insert("0000:00:0b.0", "8086:7d1d", pci_class="12")
+    assert yaml.safe_load(suggested(machine)) == {"drivers": [{"use": "intel-npu"}]}
+    machine.insert("0000:00:0c.0", "8086:1234", "intel_vpu", pci_class="12")
+    machine.add_node("0000:00:0c.0", "accel", "accel/accel0", (261, 0))
+    suggested(machine)
+    assert served(machine) == {"npu.intel.com/accel": ["/dev/accel/accel0"]}

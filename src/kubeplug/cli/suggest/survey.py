@@ -5,21 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from kubeplug.cli.suggest.accelerators import accelerators, built_in_driver
 from kubeplug.cli.suggest.text import Quoted, Suggestion
 from kubeplug.drivers.host.usb_names import is_factory_serial
-from kubeplug.drivers.nvidia.installation.files import HostFiles
-from kubeplug.drivers.nvidia.installation.presence import has_tegra_files
-from kubeplug.drivers.nvidia.options import Flags
 from kubeplug.linux import PciFunction, Sysfs, UsbDevice
 from kubeplug.model.device import Note
 
-_GPU_DRIVERS = {"8086": "intel", "1002": "amd", "10de": "nvidia"}
-_HINTS = {
-    "intel": "Pods ask for gpu.intel.com/i915 or gpu.intel.com/xe. To share each GPU, add options: {sharedDevNum: 4}",
-    "intel-npu": "Pods ask for npu.intel.com/accel",
-    "amd": "Pods ask for amd.com/gpu. To share each GPU, see sharing.timeSlicing",
-    "nvidia": "Pods ask for nvidia.com/gpu. It needs the extra `nvidia`, and NVIDIA's container toolkit on the node",
-}
 _SHARED_NODES = {
     "kvm": ("/dev/kvm", "Virtual machines"),
     "fuse": ("/dev/fuse", "FUSE file systems; mounting one also needs the capability SYS_ADMIN"),
@@ -44,38 +35,15 @@ class _Names:
 
 def survey(sysfs: Sysfs) -> Iterator[Suggestion | Note]:
     names = _Names()
-    for part in _accelerators, _networks, _other_nodes, _usb, _shared_nodes:
+    with sysfs.unreadable:
+        yield from accelerators(sysfs)
+    for part in _networks, _other_nodes, _usb, _shared_nodes:
         with sysfs.unreadable:
             yield from part(sysfs, names)
 
 
 def _device(name: str, about: str, *groups: Mapping[str, object]) -> Suggestion:
     return Suggestion("devices", [about, f"Pods ask for devic.es/{name}"], {"name": name, "groups": list(groups)})
-
-
-def _built_in_driver(function: PciFunction) -> str | None:
-    if function.driver in ("nouveau", "radeon"):  # These have a render node, and no more.
-        return None
-    if function.pci_class.startswith("03") or (function.vendor, function.pci_class[:2]) == ("1002", "12"):
-        return _GPU_DRIVERS.get(function.vendor)
-    return "intel-npu" if function.driver == "intel_vpu" else None
-
-
-def _accelerators(sysfs: Sysfs, names: _Names) -> Iterator[Suggestion | Note]:
-    found: dict[str, list[str]] = {}
-    for function in sysfs.pci_functions():
-        with sysfs.unreadable:
-            if not (use := _built_in_driver(function)):
-                continue
-            if function.is_vfio:
-                yield Note(f"the GPU {function} is bound to VFIO; `kubeplug devices --all` has a selector for it")
-            else:
-                state = f"on {function.driver}" if function.driver else "with no kernel driver yet"
-                found.setdefault(use, []).append(f"{function}, {state}")
-    if has_tegra_files(HostFiles(sysfs.root, Flags())):
-        found.setdefault("nvidia", []).append("A Tegra's integrated GPU")
-    for use, functions in found.items():
-        yield Suggestion("drivers", [*functions, _HINTS[use]], {"use": use})
 
 
 def _networks(sysfs: Sysfs, names: _Names) -> Iterator[Suggestion]:
@@ -113,7 +81,7 @@ def _other_nodes(sysfs: Sysfs, names: _Names) -> Iterator[Suggestion]:
                 if not (entry.name.startswith(prefix) and (node := entry.node) and _PLAIN.fullmatch(node)):
                     continue
                 owner, device = entry.owner, entry.child("device")
-                is_ours = (isinstance(owner, PciFunction) and _built_in_driver(owner)) or "/amdgpu_xcp" in entry.path
+                is_ours = (isinstance(owner, PciFunction) and built_in_driver(owner)) or "/amdgpu_xcp" in entry.path
                 if is_ours or not sysfs.file(node):
                     continue
                 about = f"{node}, on {device.driver}" if device and device.driver else node
