@@ -168,6 +168,16 @@ def test_devices_that_are_alike_are_not_tried_in_every_combination():
         picked(on_numa(*[0] * 31), Request(name="a", count=16), Request(name="b", count=16))
 
 
+def test_devices_with_another_value_or_with_less_left_are_not_alike():
+    pair = Request(name="a"), Request(name="b")
+    assert picked(on_numa(0, 1, 1), *pair, constraints=[Constraint(match_attribute=NUMA)]) == ["d1", "d2"]
+    shared = {"allowMultipleAllocations": True, "capacity": {"n": {"value": "4"}}}
+    devices = published_devices([a_slice("n", {"name": "x"} | shared, {"name": "y"} | shared)])
+    taken = allocate([Request(device="y", capacity={"n": 1})], devices, [])
+    requests = [Request(name=f"r{index}", capacity={"n": size}) for index, size in enumerate([3, 2, 2])]
+    assert [each["device"] for each in allocate(requests, devices, taken)] == ["y", "x", "x"]
+
+
 def hopeless():
     """No two devices are alike, and 12 pigeons want 11 holes."""
     requests = [Request(name=f"r{number}") for number in range(12)]
