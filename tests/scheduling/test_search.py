@@ -133,6 +133,9 @@ def test_a_selector_fails_only_on_a_device_that_the_search_comes_to():
     assert picked(on_numa(None), Request(name="a/first"), Request(name="a/second", **on_zero)) == ["d0"]
     with pytest.raises(SelectorFailed, match=r"request 'a/first': the selector .* device d0: no such key: numa"):
         picked(on_numa(None, 0), Request(name="a/first", **on_zero), Request(name="a/second"))
+    requests = Request(name="a"), Request(name="b"), Request(name="c", **on_zero)
+    with pytest.raises(ConstraintUnmet):
+        picked(on_numa(0, 1, None), *requests, constraints=[Constraint(match_attribute=NUMA, requests=["a", "b"])])
     with pytest.raises(SelectorFailed, match="device d1"):
         picked(on_numa(0, None), Request(allocation_mode="All", **on_zero))
 

@@ -151,7 +151,10 @@ class _Allocator:
                         steps = search.steps_left
                         continue
                 except Aborted as error:
-                    return self._abort(error)
+                    if isinstance(error.cause, Constraint):
+                        return self._abort(error)
+                    steps = search.steps_left  # A constraint that was left out keeps the search from this device.
+                    continue
                 except GaveUp:
                     break
                 furthest = search.furthest
