@@ -13,6 +13,7 @@ import click
 
 import kubeplug
 from kubeplug.check.catalog import BY_ID
+from kubeplug.check.deployed.runner import STEPS
 from kubeplug.cli.main import main
 from tests.surface_json import json_keys
 from tests.surface_objects import documented_members, nvidia_variables
@@ -128,7 +129,7 @@ def surface():
         *nvidia_variables(),
         *_commands("kubeplug", main),
         *json_keys(),
-        *(f"scenario {id}" for id in BY_ID),
+        *(f"scenario {id}" for id in (*BY_ID, *(step.id for step in STEPS))),
         *_schema_keys("config ", schema, schema["definitions"]),
         *_schema_keys("chart ", chart, chart.get("definitions")),
         *(f"metric {name}" for name in re.findall(r'"((?:kubeplug|generic_device_plugin)_\w+)"', monitoring)),

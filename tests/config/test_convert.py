@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pytest
 from msgspec import Meta, inspect
 
-from kubeplug import ConfigError, parse_value
+from kubeplug import ConfigError, KeyRules, parse_value
 from kubeplug.config.convert import convert
 from kubeplug.config.document import parse_document
 from kubeplug.config.keys import RULES
@@ -106,3 +106,18 @@ def test_the_key_rules_name_classes_and_keys_that_exist(name):
     named = {rules.shorthand, *rules.aliases.values(), *rules.synonyms.values(), *rules.never_blank, *rules.restricting}
     assert {*named, *rules.wider_blank, rules.sized_by} - keys <= {None}
     assert not rules.slips or callable(resolve_name(rules.slips))
+
+
+def test_a_selectors_list_of_nothing_but_blanks_is_refused_since_it_would_match_more():
+    @dataclass
+    class Selector:
+        key_rules: ClassVar[KeyRules] = KeyRules(selects=True)
+        names: tuple[str, ...] = ()
+
+    def names(text):
+        return convert(parse_document(text.encode(), "a.yaml"), Selector).names
+
+    assert [names(f"names: {value}") for value in ("[a, null]", "[]", "null")] == [("a",), (), ()]
+    for text in "names: [null]", "names:\n  - # eth0\n":
+        with pytest.raises(ConfigError, match=r"a\.yaml:1: names: has only empty items"):
+            names(text)

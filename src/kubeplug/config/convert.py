@@ -141,6 +141,8 @@ def _record(node: YamlNode, kind: Record, path: str, review: Review) -> Any:
         elif (earlier := spellings.setdefault(field.name, key)) != key:
             raise item.error(join(path, key), f"is the same key as {earlier!r}; keep one")
         elif item.value is not None:
+            if rules.selects and item.value and all(each.value is None for each in item.as_list):
+                item.refuse(join(path, key), "has only empty items, so it would match all; fill them in, or remove it")
             values[field.name] = _value(item, field.type, join(path, key), review)
         elif field.encode_name in rules.never_blank:
             raise item.error(join(path, key), "is empty; give it a value, or remove the key")
