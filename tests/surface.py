@@ -129,7 +129,7 @@ def surface():
         *nvidia_variables(),
         *_commands("kubeplug", main),
         *json_keys(),
-        *(f"scenario {id}" for id in (*BY_ID, *(step.id for step in STEPS))),
+        *(f"scenario {id}" for id in (*BY_ID, *STEPS)),
         *_schema_keys("config ", schema, schema["definitions"]),
         *_schema_keys("chart ", chart, chart.get("definitions")),
         *(f"metric {name}" for name in re.findall(r'"((?:kubeplug|generic_device_plugin)_\w+)"', monitoring)),
