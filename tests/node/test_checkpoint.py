@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kubeplug.node.kubelet.devicemanager import state
 from kubeplug.node.kubelet.devicemanager.checkpoint import Allocation, DeviceCheckpoint, decode, encode
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
@@ -68,3 +69,13 @@ async def test_a_stored_allocation_of_another_size_rejects_the_pod(bench):
     await node.start_kubelet(admission_delay=0)
     await node.wait_for_pods()
     assert "it asks for 2, and the checkpoint says that it holds 1" in node.pod(pod).message
+
+
+async def test_a_grant_is_in_the_file_before_the_next_plugin_registers(bench, monkeypatch):
+    monkeypatch.setattr(state, "_SHORTEST_DELAY", 3600)
+    node = await bench.start()
+    await bench.serve()
+    pod = await node.admit(STUB)
+    await bench.serve(resource="example.com/other")
+    (stored,) = decode(node.layout.checkpoint.read_bytes()).allocations
+    assert list(stored.ids) == list(pod.device_ids)

@@ -7,6 +7,7 @@ import pytest
 
 from kubeplug import Device, DeviceNode, Driver, Edits
 from kubeplug.drivers.intel import IntelNpu
+from kubeplug.node.kubelet.devicemanager import state
 from kubeplug.testing import PodError, Request
 from tests.drivers.intel.machine import (
     ACCEL,
@@ -25,6 +26,12 @@ from tests.drivers.intel.machine import (
 )
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
+
+
+@pytest.fixture
+def slow_checkpoint(monkeypatch):
+    """Makes kubeplug start before the embedded node's next routine write."""
+    monkeypatch.setattr(state, "_SHORTEST_DELAY", 3600)
 
 
 def offered(node, resource=I915):
@@ -49,8 +56,6 @@ def admit_with_intels_plugin(node, limits, ids=("card0-0", "card1-0"), respond=a
     plugin = node.stub(resource, list(ids), respond=respond)
     pod = node.admit(limits)
     plugin.stop()
-    checkpoint = node.plugin_directory / "kubelet_internal_checkpoint"  # The embedded node writes it a little later.
-    node.wait_for(lambda: checkpoint.exists() and "PodUID" in checkpoint.read_text())
     return pod
 
 
@@ -176,6 +181,7 @@ def test_a_claim_follows_its_card_to_its_new_number(node, machine, configure):
         ("enableMonitoring: true", "dra", I915),
     ],
 )
+@pytest.mark.usefixtures("slow_checkpoint")
 def test_a_pod_of_intels_plugin_holds_its_card_under_any_new_name(node, machine, configure, options, api, resource):
     add_both(machine)
     pod = admit_with_intels_plugin(node, {I915: 1})

@@ -140,7 +140,7 @@ class Allocator:
         if not reply.containers:
             raise Rejection("the answer to Allocate has no container in it")
         self._devices.add(Allocation(pod.uid, container.name, resource, devices.by_numa_node(ids), reply.containers[0]))
-        self._manager.checkpoint.changed()
+        self._manager.checkpoint.granted()
 
     async def _ask_preference(self, resource: str, pick: Pick) -> Sequence[str]:
         endpoint = self._manager.usable_endpoint(resource)

@@ -76,6 +76,7 @@ class DeviceManager:
         return resource, path if self._context.release.tracks_connections_by_path else None
 
     async def _accept(self, request: pb.RegisterRequest, locate: Callable[[str], Path]) -> None:
+        self.checkpoint.flush_grants()
         self._context.registrations.append(endpoint := Endpoint(request, self._timeline))
         try:
             _check(request.resource_name, request.version)
@@ -103,6 +104,7 @@ class DeviceManager:
                 self._put_in_service(key, endpoint)
                 answered.set()
                 endpoint.ended = await endpoint.follow(partial(self._take_list, endpoint.resource))
+                self.checkpoint.flush_grants()
                 self._timeline.warn(endpoint.resource, f"disconnected: {endpoint.ended}")
                 self._disconnect(key, "the kubelet closed it, because another stream of this resource ended")
         except KubeplugError as error:

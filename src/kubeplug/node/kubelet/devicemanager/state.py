@@ -143,17 +143,27 @@ class CheckpointFile:
         self._layout, self._timeline = context.layout, context.timeline
         self._scheduled: asyncio.TimerHandle | None = None
         self._delay = _SHORTEST_DELAY
+        self._lacks_a_grant = False
         self.state = DeviceState(self._load())
 
     def changed(self) -> None:
         self._scheduled = self._scheduled or asyncio.get_running_loop().call_later(self._delay, self.flush)
         self._timeline.touch()
 
+    def granted(self) -> None:
+        self._lacks_a_grant = True
+        self.changed()
+
+    def flush_grants(self) -> None:
+        """For when a plugin comes or goes. The kubelet stores a grant at once, and a successor relies on that."""
+        if self._lacks_a_grant:
+            self.flush()
+
     def flush(self) -> None:
         if self._scheduled is None:
             return
         self._scheduled.cancel()
-        self._scheduled = None
+        self._scheduled, self._lacks_a_grant = None, False
         content = encode(self.state.checkpoint())
         self._delay = max(_SHORTEST_DELAY, len(content) / _BYTES_A_SECOND)
         try:
