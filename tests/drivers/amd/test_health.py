@@ -14,7 +14,8 @@ from kubeplug.drivers.amd import exporter, health
 from kubeplug.drivers.amd.health import EXPORTER_SOCKET
 from tests.drivers.amd.findings import GPU, Findings, discover, driver_on
 from tests.drivers.amd.machines import MI210, MI300X, RADEON
-from tests.support.waiting import until
+from tests.drivers.drm.test_health import WEDGED, kernel_of
+from tests.support.waiting import eventually, until
 
 
 def test_uncorrectable_errors_take_all_partitions_of_one_card_until_they_are_cleared(host, refused):
@@ -167,3 +168,10 @@ def test_with_no_exporter_no_grpc_library_is_loaded(host):
         "print(*sorted({'grpclib', 'google.protobuf', 'kubeplug.drivers.amd'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, host.root], text=True) == "kubeplug.drivers.amd\n"
+
+
+async def test_a_card_that_the_kernel_calls_wedged_is_sick(host, monkeypatch):
+    card = host.add(RADEON)
+    async with kernel_of(driver := driver_on(host), monkeypatch, card.directory) as send:
+        await send("WEDGED=rebind,bus-reset")
+        await eventually(lambda: Findings(driver).problems == {card.address: WEDGED})

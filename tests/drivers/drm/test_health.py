@@ -31,7 +31,7 @@ def problem(watch, machine, address=ADDRESS):
 
 
 @asynccontextmanager
-async def kernel_of(watch, monkeypatch):
+async def kernel_of(watch, monkeypatch, directory=DIRECTORY):
     sender, receiver = socket.socketpair(type=socket.SOCK_DGRAM)
     with sender, receiver:
         monkeypatch.setattr(events, "open_uevents", lambda: receiver)
@@ -39,7 +39,7 @@ async def kernel_of(watch, monkeypatch):
             await anext(changes)
 
             async def send(*keys, action="change"):
-                path = f"{DIRECTORY.removeprefix('/sys')}/drm/card0"
+                path = f"{directory.removeprefix('/sys')}/drm/card0"
                 lines = [f"{action}@{path}", f"ACTION={action}", f"DEVPATH={path}", "SUBSYSTEM=drm", *keys, ""]
                 sender.send("\0".join(lines).encode())
                 await anext(changes)

@@ -1,6 +1,5 @@
 """The `amd` driver."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -49,21 +48,9 @@ class Amd(Driver[AmdOptions, GpuConfig]):
     def _kernel(self) -> KernelSigns:
         return KernelSigns(self._watch, self.options)
 
-    async def changes(self) -> AsyncIterator[None]:
+    def changes(self) -> AsyncIterator[None]:
         paths = ["/dev/dri", kfd.CONTROL_NODE, EXPORTER_SOCKET]
-        sources = self._watch.changes(subsystems=["pci", "kfd"], paths=paths), self._poller.changes()
-        waiting = {asyncio.ensure_future(anext(source)): source for source in sources}
-        try:
-            while True:
-                for heard in (await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    heard.result()
-                    source = waiting.pop(heard)
-                    waiting[asyncio.ensure_future(anext(source))] = source
-                yield
-        finally:
-            for task in waiting:
-                task.cancel()
-            await asyncio.wait(waiting)
+        return self._poller.changes(subsystems=["drm", "pci", "kfd"], paths=paths, on_uevent=self._watch.hear)
 
     def discover(self) -> Iterator[Device | Label | Note]:
         options, for_claims = self.options, self.served_through is Api.DRA

@@ -1,7 +1,7 @@
 """The signs of a sick card that are the same for every vendor."""
 
 import os
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from pathlib import Path
 
 from kubeplug import linux
@@ -22,7 +22,11 @@ class CardWatch:
 
     def changes(self, *, subsystems: Collection[str] = (), paths: Collection[str] = ()) -> AsyncIterator[None]:
         """As `linux.changes`, always with `drm`."""
-        return linux.changes(self._root, subsystems={"drm", *subsystems}, paths=paths, on_uevent=self._wedges.hear)
+        return linux.changes(self._root, subsystems={"drm", *subsystems}, paths=paths, on_uevent=self.hear)
+
+    def hear(self, uevent: Mapping[str, str]) -> None:
+        """Takes the uevents of `drm`, from a driver that does not use `changes`."""
+        self._wedges.hear(uevent)
 
     def problem(self, card: linux.PciFunction) -> str | None:
         """Says why a card cannot be used. The text stays the same while the cause does."""

@@ -33,7 +33,13 @@ class Poller:
         self._followed = dict(seen), until
         self._wake.set()
 
-    async def changes(self, *, subsystems: Collection[str] = (), paths: Collection[str] = ()) -> AsyncIterator[None]:
+    async def changes(
+        self,
+        *,
+        subsystems: Collection[str] = (),
+        paths: Collection[str] = (),
+        on_uevent: Callable[[Mapping[str, str]], None] | None = None,
+    ) -> AsyncIterator[None]:
         """Yields as `linux.changes` does, and also when a followed file changes."""
         loop, changed, stopped = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
 
@@ -42,7 +48,7 @@ class Poller:
                 loop.call_soon_threadsafe(changed.set)
 
         async def relay() -> None:
-            async for _ in linux.changes(self._root, subsystems=subsystems, paths=paths):
+            async for _ in linux.changes(self._root, subsystems=subsystems, paths=paths, on_uevent=on_uevent):
                 changed.set()
 
         # The kernel takes its lock of all links to give a carrier, so a read can block for seconds.
