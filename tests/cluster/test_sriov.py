@@ -95,3 +95,8 @@ def test_the_kernels_own_tables_name_the_uplinks_and_a_pods_do_not(machine, tmp_
     routes = "ip route add default dev eno1", "ip -6 route add default dev pf42"
     assert offered(pair("eno1", "pf41"), pair("pf42", "pf43"), *routes) == ["0000:41:00.0", "0000:43:00.0"]
     assert offered(pair("eno1", "peer"), routes[0]) == []
+
+    links = pair("eno1", "pf41"), pair("pf42", "pf43")
+    two_hops, other_table = "nexthop dev eno1 nexthop dev pf41", "dev pf42 table 1000"
+    routes = [f"ip route add default {each}" for each in (two_hops, other_table)]
+    assert offered(*links, *routes, "ip route add 192.0.2.0/24 dev pf43") == ["0000:43:00.0"]

@@ -215,6 +215,8 @@ def test_another_tools_list_sends_the_whole_file_to_its_driver(tmp_path, key, us
     [
         ("{resourceList: [{resourceName: a, selectors: {}}]}", "openshift.io/a"),
         ("{resourceList: [{resourceName: a, selectors: {}}], resource-prefix: b.test}", "b.test/a"),
+        ("{resourceList: [{resourceName: a, selectors: {}}], ResourcePrefix: null}", "openshift.io/a"),
+        ("{resourceList: [{resourceName: a, selectors: {}}], resourcePrefix: ''}", "openshift.io/a"),
         ("drivers: [{use: sriov, options: {resourceList: [{resourceName: a, selectors: {}}]}}]", "intel.com/a"),
     ],
 )

@@ -242,6 +242,10 @@ def _with_domain(entry: DriverEntry, domain: YamlNode | None) -> DriverEntry:
     """The SR-IOV operator's files leave their prefix to a flag, which for us is --domain."""
     is_sriov_file = entry.use == "sriov" and not entry.options_path
     key = "domain" if entry.use == HOST_DRIVER else "resourcePrefix" if is_sriov_file else None
-    if not (key and domain and isinstance(entry.options.value, dict)) or fold(key) in map(fold, entry.options.value):
+    if not (key and domain and isinstance(entry.options.value, dict)):
         return entry
-    return replace(entry, options=replace(entry.options, value={key: domain} | entry.options.value))
+    options = entry.options.value
+    given = [name for name in options if fold(name) == fold(key)]
+    if given and (not is_sriov_file or any(options[name].value for name in given)):
+        return entry
+    return replace(entry, options=replace(entry.options, value=options | dict.fromkeys(given or [key], domain)))

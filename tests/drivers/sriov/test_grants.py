@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from kubeplug import KubeplugError
+from kubeplug import Api, KubeplugError
 from tests.drivers.host.machine import placed
 from tests.drivers.sriov.machine import RESOURCE, VARIABLE, VFS, Scan, resource
 
@@ -76,7 +76,7 @@ def test_functions_of_one_iommu_group_are_one_piece_of_hardware(machine):
     first, second = machine.add_nic("41", "a", 2, "vfio-pci")
     machine.join_iommu_group(second, 0)
     scan = machine.scan()
-    assert [set(device.hardware) for device in scan.devices] == [{f"pci/{first}", f"pci/{second}"}] * 2
+    assert [{f"pci/{first}", f"pci/{second}"} <= set(device.hardware) for device in scan.devices] == [True, True]
     assert "only one pod at a time can open IOMMU group 0" in scan.notes
     machine.bind(second, "iavf")
     assert machine.scan().problems == {
@@ -135,7 +135,7 @@ def test_device_information_follows_the_hosts_links_and_a_failure_names_the_dire
 def test_use_cdi_gives_the_nodes_by_the_plugins_cdi_names(machine, request):
     (vf,) = machine.add_nic("41", "a", 1, "vfio-pci")
     machine.add_nic("42", "b", 1)
-    cdi = machine.path("/var/run/cdi")
+    cdi = machine.path("/run/cdi")
     request.applymarker(pytest.mark.kubeplug(cdi_directories=[cdi]))
     node = request.getfixturevalue("node")
     node.serve(machine.driver(**{"use-cdi": True}))
@@ -144,3 +144,15 @@ def test_use_cdi_gives_the_nodes_by_the_plugins_cdi_names(machine, request):
     (spec,) = (json.loads(path.read_text()) for path in cdi.iterdir())
     (entry,) = spec["devices"]
     assert [each["path"] for each in entry["containerEdits"]["deviceNodes"]] == ["/dev/vfio/vfio", "/dev/vfio/0"]
+
+
+def test_use_cdi_leaves_no_spec_of_what_is_gone_and_names_the_plugins_own(machine, tmp_path):
+    (vf,) = machine.add_nic("41", "a", 1, "vfio-pci")
+    driver = machine.driver(useCdi=True, state_directory=tmp_path)
+    driver.served_through = Api.DEVICE_PLUGIN
+    assert Scan(driver).notes == ""
+    (spec,) = machine.path("/run/cdi").iterdir()
+    machine.unplug(vf)
+    machine.write("/run/cdi/sriov-dp-intel.com-net-pci-vf.yaml", "kind: intel.com/net-pci\n")
+    assert "has the plugin's sriov-dp-intel.com-net-pci-vf.yaml; delete" in Scan(driver).notes
+    assert not spec.exists()

@@ -79,6 +79,8 @@ def test_infiniband_goes_by_its_port_and_not_by_its_ip_interface(machine):
     machine.set_carrier("ib0", False)
     device = machine.add_rdma(PF, "mlx5_0", link_layer="InfiniBand")
     assert machine.scan().problems == {}
+    machine.write(f"{device}/ports/1/state", "5: ACTIVE_DEFER\n")
+    assert machine.scan().problems == {}
     machine.write(f"{device}/ports/1/state", "2: INIT\n")
     assert machine.scan().problems == {vf: "its PF mlx5_0 has no link: its port is INIT"}
 

@@ -76,3 +76,14 @@ def test_a_damaged_file_costs_a_warning(scan, tmp_path, caplog, content):
     (tmp_path / "state/functions.json").write_bytes(content)
     assert scan().only.resource == "intel.com/ib"
     assert "functions.json" in caplog.text
+
+
+@pytest.mark.parametrize(("link_type", "pci_class"), [("ether", "0x020000"), ("infiniband", "0x020700")])
+def test_a_whole_nic_that_moved_before_the_first_start_has_the_link_type_of_its_class(machine, link_type, pci_class):
+    machine.add_nic("41", "a", link_type=link_type)
+    machine.write("/sys/bus/pci/devices/0000:41:00.0/class", pci_class)
+    before = machine.scan({"linkTypes": [link_type]}).only
+    machine.unplug("a")
+    assert machine.scan({"linkTypes": [link_type]}).only == before
+    machine.path("/sys/bus/pci/devices/0000:41:00.0/net").rmdir()  # As under a driver that makes no interface.
+    assert machine.scan({"linkTypes": [link_type]}).ids == []

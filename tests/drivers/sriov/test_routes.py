@@ -117,3 +117,40 @@ def test_a_route_that_came_after_the_scan_stops_the_grant(machine):
     machine.set_default_route(ipv4="a")
     with pytest.raises(KubeplugError, match=f"{A} stays with the node: a has the node's default route"):
         scan.prepare(A)
+
+
+def add_subnet(machine, name, family):
+    if family == 4:
+        table, row = "route", f"{name} 000200C0 00000000 0001 0 0 0 00FFFFFF 0 0 0"
+    else:
+        prefix = "fe80" if family == "link-local" else "fd00"
+        table, row = "ipv6_route", f"{prefix:0<32} 40 {0:032x} 00 {0:032x} 00000100 00000001 00000000 00000001 {name}"
+    with machine.path(f"/proc/1/net/{table}").open("a") as file:
+        print(row, file=file)
+
+
+@pytest.mark.parametrize("family", [4, 6])
+def test_with_no_default_route_in_sight_the_node_keeps_what_it_has_routes_through(machine, family):
+    machine.set_default_route()
+    machine.stack("bond0", "a")
+    add_subnet(machine, "bond0", family)
+    add_subnet(machine, "b", "link-local")
+    scan = machine.scan({})
+    assert scan.ids == [UPLINK, B]
+    assert f"left out {A}: a is under bond0, which has routes, and the node shows no default route" in scan.notes
+
+
+def test_a_nic_that_could_be_a_hidden_hop_of_the_default_route_is_named(machine):
+    add_subnet(machine, "a", 4)
+    scan = machine.scan({})
+    assert scan.ids == [A, B]
+    assert f"{A}: the node has routes through it" in scan.notes
+
+
+def test_routes_that_went_out_of_sight_after_the_scan_stop_the_grant_of_a_pf(machine):
+    (vf,) = machine.add_nic("43", "c", 1)
+    scan = machine.scan({})
+    without_proc(machine)
+    assert scan.prepare(vf).env
+    with pytest.raises(KubeplugError, match=f"{A} stays with the node: the host's routes cannot be seen"):
+        scan.prepare(A)

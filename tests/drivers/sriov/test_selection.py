@@ -37,7 +37,7 @@ def test_selectors_on_a_real_kernel(captured, selectors, expected):
 
 def test_a_vf_of_a_real_kernel_has_what_multus_and_a_claim_match_by(captured):
     device = captured.scan({"pfNames": ["pf1#1"]}).only
-    assert (device.numa_nodes, device.hardware) == ((1,), ("pci/0000:81:10.2",))
+    assert (device.numa_nodes, device.hardware) == ((1,), ("pci/0000:81:10.2", "sriov/0000:81:00.0/0000:81:10.2"))
     assert device.attributes == {
         "k8s.cni.cncf.io/deviceID": "0000:81:10.2",
         "k8s.cni.cncf.io/resourceName": "intel.com/vf",
@@ -131,7 +131,7 @@ def test_subfunctions_go_by_their_number_and_have_their_own_rdma_devices(machine
     assert scan.host_paths == {
         "mlx5_core.sf.3": [f"/dev/infiniband/{name}" for name in ("uverbs3", "umad3", "rdma_cm")]
     }
-    assert scan.only.hardware == ("pci/0000:41:00.0/mlx5_core.sf.3",)
+    assert scan.only.hardware == ("sriov/0000:41:00.0/mlx5_core.sf.3",)
     machine.set_carrier("p0", False)
     machine.set_default_route(ipv4="a2")
     assert list(machine.scan({"auxTypes": ["sf"]}, deviceType="auxNetDevice").problems) == ["mlx5_core.sf.3"]
@@ -156,3 +156,7 @@ def test_a_function_that_the_first_resource_cannot_read_does_not_go_to_the_secon
 def test_without_hardware_there_is_only_a_note(machine):
     machine.unplug(UPLINK)
     assert (machine.scan().ids, machine.scan().notes) == ([], "intel.com/vf: this node has no PCI network function")
+
+
+def test_with_no_resources_a_note_says_what_to_add(machine):
+    assert "add a resourceList" in Scan(machine.driver(resourceList=None)).notes

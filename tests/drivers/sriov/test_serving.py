@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from kubeplug.drivers.rdma import Rdma
 from kubeplug.drivers.sriov import Sriov, links
+from kubeplug.plugin.holdings.offers import overlap_notes
 from kubeplug.testing import Request
 from tests.drivers.host import machine as host
-from tests.drivers.sriov.machine import RESOURCE, VARIABLE, checked, resource
+from tests.drivers.sriov.machine import RESOURCE, VARIABLE, Scan, checked, resource
 from tests.support.kubelet import Kubelet
 from tests.support.monitored import Monitored
 from tests.support.waiting import eventually
@@ -68,6 +70,45 @@ def test_a_vf_that_one_driver_gave_out_is_withheld_by_the_next(node, machine, ap
     node.serve(second, api=api)
     node.wait_for_allocatable(withheld, 1)
     assert host.placed(node.admit(withheld).edits) != host.placed(pod.edits)
+
+
+@APIS
+def test_a_vf_that_is_rebound_while_held_waits_for_its_pod(node, machine, api):
+    (vf,) = machine.add_nic("41", "a", 1)
+    node.serve(machine.driver(resource({"drivers": ["iavf"]}), resource({"drivers": ["vfio-pci"]}, "dpdk")), api=api)
+    pod = node.admit(RESOURCE)
+    machine.bind(vf, "vfio-pci")
+    (other,) = machine.add_nic("42", "b", 1, "vfio-pci")
+    # Under DRA it keeps its name, by which the scheduler knows that it is taken.
+    node.wait_for_allocatable("intel.com/dpdk", 2 if api == "dra" else 1)
+    assert node.admit("intel.com/dpdk").edits.env["PCIDEVICE_INTEL_COM_DPDK"] == other
+    node.delete(pod)
+    node.wait_for_allocatable("intel.com/dpdk", 2)
+    assert node.admit("intel.com/dpdk").edits.env["PCIDEVICE_INTEL_COM_DPDK"] == vf
+
+
+@APIS
+def test_vfs_that_are_made_of_a_held_nic_wait_for_its_pod(node, machine, api):
+    machine.add_nic("41", "a")
+    resources = resource(), resource({"pciAddresses": ["0000:41:00.0"]}, "whole")
+    served = node.serve(machine.driver(*resources), api=api)
+    pod = node.admit("intel.com/whole")
+    served.stop()
+    machine.add_virtual_functions("0000:41:00.0", 2, "8086:1889", "iavf")
+    machine.add_nic("42", "b", 1)
+    node.serve(machine.driver(*resources), api=api)
+    node.wait_for_allocatable(RESOURCE, 1)
+    node.delete(pod)
+    node.wait_for_allocatable(RESOURCE, 3)
+
+
+def test_a_pfs_shared_rdma_device_is_other_hardware_than_its_vfs_and_subfunctions(machine):
+    machine.add_nic("41", "a", 1)
+    machine.add_rdma("0000:41:00.0", "mlx5_0")
+    machine.add_on_bus("0000:41:00.0", "auxiliary", "mlx5_core.sf.2", "mlx5_core.sf", sfnum=2)
+    own = Scan(machine.driver(resource(), resource({"auxTypes": ["sf"]}, "sf", deviceType="auxNetDevice"))).devices
+    shared = Scan(Rdma.configured(Rdma.Options(), machine.root)).only
+    assert (len(own), overlap_notes([*own, shared])) == (2, [])
 
 
 async def test_kubeplug_check_finds_nothing(machine, tmp_path):

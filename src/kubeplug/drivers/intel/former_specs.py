@@ -4,27 +4,20 @@ The kubelet repeats that plugin's reply at each start of the container, and a re
 reply also has every node and mount, so a spec needs only the node after which it is named, and never goes stale.
 """
 
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from kubeplug import linux, make_directories, write_atomically
+from kubeplug import DeviceNode
+from kubeplug.drivers import cdi_specs
 
-DIRECTORY = "/run/cdi"
+DIRECTORY = cdi_specs.DIRECTORY
 
 
 def restore_specs(nodes: Iterable[str], host_root: Path) -> None:
     """Writes each card's if it is missing, under the plugin's own file name: a name defined twice is unresolvable."""
-    directory = Path(linux.locate(DIRECTORY, host_root))
+    directory = cdi_specs.directory(host_root)
     for node in nodes:
         minor = os.path.basename(node)
         if minor.startswith("card") and not os.path.lexists(path := directory / f"intel.cdi.k8s.io-gpu-{minor}.yaml"):
-            edits = {"deviceNodes": [{"path": node, "permissions": "rw"}]}
-            spec = {
-                "cdiVersion": "0.5.0",
-                "kind": "intel.cdi.k8s.io/gpu",
-                "devices": [{"name": minor, "containerEdits": edits}],
-            }
-            make_directories(directory)
-            write_atomically(path, json.dumps(spec).encode() + b"\n", mode=0o644, durable=False)
+            cdi_specs.write(path, "intel.cdi.k8s.io/gpu", {minor: [DeviceNode(node)]})

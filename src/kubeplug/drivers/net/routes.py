@@ -1,14 +1,18 @@
-"""Finds the interfaces that the node's default routes go through."""
+"""Finds the interfaces by which the node reaches other machines."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from kubeplug import linux, read_regular_file
+from kubeplug.drivers.net import netlink
 from kubeplug.linux import NetInterface, Sysfs, Unreadable
 
 _TABLES = "/proc/1/net", "/proc/net"
 """Each may be a pod's own: the first without the host's /proc, and the second without the host's network."""
+_OF_EVERY_LINK = "fe80", "ff"
+"""IPv6 gives any interface that is up routes to these."""
 
 
 @dataclass(frozen=True)
@@ -16,21 +20,48 @@ class Uplink:
     interface: NetInterface
     routed: str
     """The interface that the route names: this one, or a bond, bridge or VLAN above it."""
+    is_default: bool
 
     def __str__(self) -> str:
         above = "" if self.routed == self.interface.name else f" is under {self.routed}, which"
-        return linux.as_text(f"{self.interface.name}{above} has the node's default route")
+        has = "the node's default route" if self.is_default else "routes, and the node shows no default route"
+        return linux.as_text(f"{self.interface.name}{above} has {has}")
 
 
-def find_uplinks(sysfs: Sysfs) -> list[Uplink] | None:
-    """Returns those of IPv4 and IPv6 with all below them, or None if the host's routes cannot be seen."""
+@dataclass(frozen=True)
+class Routes:
+    """The host's, by IPv4 and IPv6."""
+
+    interfaces: Mapping[str, NetInterface]
+    defaults: list[str]
+    routed: list[str]
+    """The names of the interfaces that have any route."""
+    is_complete: bool
+    """/proc shows only IPv4's main table, and only a route's first hop. Netlink has the rest."""
+
+    @cached_property
+    def uplinks(self) -> list[Uplink]:
+        """What the default routes rest on. With none in sight, any route may be the node's only way out."""
+        return self._under(self.defaults or self.routed)
+
+    @cached_property
+    def possible_uplinks(self) -> list[NetInterface]:
+        """What a default route could rest on unseen."""
+        return [] if self.is_complete else [uplink.interface for uplink in self._under(self.routed)]
+
+    def _under(self, names: Iterable[str]) -> list[Uplink]:
+        tops = (self.interfaces[name] for name in dict.fromkeys(names) if name in self.interfaces)
+        pairs = ((each, top.name) for top in tops for each in _with_all_below(top, self.interfaces))
+        return [Uplink(each, name, name in self.defaults) for each, name in pairs]
+
+
+def find_routes(sysfs: Sysfs) -> Routes | None:
+    """Returns None if the host's routes cannot be seen."""
     interfaces = {interface.name: interface for interface in sysfs.net_interfaces()}
     for directory in _TABLES:
-        routed = None
         with Unreadable():
-            routed = _routed(sysfs, directory, interfaces)
-        if routed is not None:
-            return [Uplink(each, name) for name in routed for each in _with_all_below(interfaces[name], interfaces)]
+            if routes := _read_routes(sysfs, directory, interfaces):
+                return routes
     return None
 
 
@@ -38,8 +69,8 @@ def _is_virtual(interface: NetInterface) -> bool:
     return interface.path.startswith("/sys/devices/virtual/")
 
 
-def _routed(sysfs: Sysfs, directory: str, interfaces: Mapping[str, NetInterface]) -> list[str] | None:
-    """Returns the names with a default route, if the tables are of the network namespace that has the hardware."""
+def _read_routes(sysfs: Sysfs, directory: str, interfaces: Mapping[str, NetInterface]) -> Routes | None:
+    """Returns them if the tables are of the network namespace that has the hardware."""
 
     def rows(name: str) -> list[list[str]] | None:
         content = linux.unless_absent(read_regular_file, linux.locate(f"{directory}/{name}", sysfs.root))
@@ -47,15 +78,25 @@ def _routed(sysfs: Sysfs, directory: str, interfaces: Mapping[str, NetInterface]
 
     ipv4, ipv6 = rows("route"), rows("ipv6_route")
     routes = list(_routes(ipv4 or [], ipv6 or []))
-    defaults = list(dict.fromkeys(name for name, is_default in routes if is_default))
+    defaults = [name for name, is_default in routes if is_default]
     physical = {name for name, interface in interfaces.items() if not _is_virtual(interface)}
     if (ipv4 is None and ipv6 is None) or not physical or not interfaces.keys() >= set(defaults):
         return None
     if (counters := rows("dev")) is None:  # As in a snapshot.
-        return defaults if any(name in interfaces for name, _ in routes) else None
-    # A pod's eth0 may have a namesake on the host, so it takes all of them. One that has moved meanwhile is no sign.
-    unlisted = physical - {row[0].partition(":")[0] for row in counters if row}
-    return None if any(sysfs.entry(interfaces[name].path) for name in unlisted) else defaults
+        is_the_hosts = any(name in interfaces for name, _ in routes)
+    else:
+        # A pod's eth0 may have a namesake on the host, so it takes all of them. One that has just moved is no sign.
+        unlisted = physical - {row[0].partition(":")[0] for row in counters if row}
+        is_the_hosts = not any(sysfs.entry(interfaces[name].path) for name in unlisted)
+    if not is_the_hosts:
+        return None
+    is_complete = False
+    with Unreadable():
+        # Each network namespace has its own inode numbers, whichever /proc shows them.
+        if os.stat(linux.locate(f"{directory}/route", sysfs.root)).st_ino == os.stat("/proc/self/net/route").st_ino:
+            defaults += netlink.default_route_interfaces()
+            is_complete = True
+    return Routes(interfaces, defaults, [name for name, _ in routes], is_complete)
 
 
 def _routes(ipv4: list[list[str]], ipv6: list[list[str]]) -> Iterator[tuple[str, bool]]:
@@ -66,7 +107,7 @@ def _routes(ipv4: list[list[str]], ipv6: list[list[str]]) -> Iterator[tuple[str,
                 yield name, destination == mask == "00000000"
     for row in ipv6:
         match row:
-            case [_, length, _, _, _, _, _, _, _, name] if name != "lo":
+            case [prefix, length, _, _, _, _, _, _, _, name] if name != "lo" and not prefix.startswith(_OF_EVERY_LINK):
                 yield name, length == "00"
 
 

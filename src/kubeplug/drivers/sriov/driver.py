@@ -7,7 +7,8 @@ from types import MappingProxyType
 
 from kubeplug import Api, Choice, Device, Driver, Edits, Grant, KubeplugError, Note, linux
 from kubeplug.drivers.net import Poller
-from kubeplug.drivers.sriov import files, preference
+from kubeplug.drivers.sriov import cdi, preference
+from kubeplug.drivers.sriov.device_info import write_device_info
 from kubeplug.drivers.sriov.functions import View
 from kubeplug.drivers.sriov.links import Link, Links
 from kubeplug.drivers.sriov.memory import Memory
@@ -57,6 +58,8 @@ class Sriov(Driver[SriovOptions]):
         return self._poller.changes(subsystems=_SUBSYSTEMS, paths=(*_NODES, *_LISTINGS))
 
     def discover(self) -> Iterator[Device | Note]:
+        if not self.resources:
+            yield Note("it has no resources; add a resourceList, as `kubeplug suggest` writes it")
         remembered, scans = self._memory.functions, []
 
         def find(sysfs: Sysfs) -> Iterator[Device | Note]:
@@ -71,16 +74,19 @@ class Sriov(Driver[SriovOptions]):
         self._memory.replace(scan.to_remember)
         if self._uses_cdi and self.state_directory:
             # Not in `prepare`: after a reboot, the kubelet starts a pod with the names that it has stored.
-            files.write_cdi_specs((each for each in findings if isinstance(each, Device)), self.host_root)
+            devices = [each for each in findings if isinstance(each, Device)]
+            findings += cdi.renew_specs(cdi.kinds_of(self.resources), devices, self.host_root)
         yield from findings
 
     def prefer(self, choice: Choice) -> list[str]:
         return preference.prefer(choice, spread=self.resources[choice.resource].spread_over_pfs)
 
     def prepare(self, grant: Grant) -> Edits:
-        uplinks = View(Sysfs(self.host_root), {}).uplinks or {}
+        view = View(Sysfs(self.host_root), {})
         for device in grant.devices:
-            if device.id in uplinks:  # The route came after the last scan.
-                raise KubeplugError(f"{device.id} stays with the node: {uplinks[device.id]}")
-            files.write_device_info(device, self.host_root)
-        return files.through_cdi(grant.edits, grant.devices) if self._uses_cdi else grant.edits
+            facts = device.attributes
+            # No event tells of a route, so the last scan may be out of date.
+            if facts["deviceType"] != "accelerator" and (need := view.need_of(device.id, "rootDevice" not in facts)):
+                raise KubeplugError(f"{device.id} stays with the node: {need}")
+            write_device_info(device, self.host_root)
+        return cdi.by_names(grant.edits, cdi.kinds_of(self.resources), grant.devices) if self._uses_cdi else grant.edits

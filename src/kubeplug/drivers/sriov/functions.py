@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kubeplug.drivers.net import Uplink, find_uplinks
+from kubeplug.drivers.net import Routes, Uplink, find_routes
 from kubeplug.drivers.sriov.memory import Rdma, Seen
 from kubeplug.drivers.sriov.options import DeviceType
 from kubeplug.linux import Entry, NetInterface, PciFunction, RdmaDevice, Sysfs, as_text
 
 _PCI_CLASSES: dict[DeviceType, str] = {"netDevice": "02", "accelerator": "12"}
+_LINK_TYPES = {"0200": "ether", "0207": "infiniband"}
 _SUBFUNCTION = re.compile(r"/([^/.]+\.sf\.[0-9]+)/")
 _UPLINK_PORT = re.compile(r"p[0-9]+")
 _VDPA_TYPES = {"virtio_vdpa": "virtio", "vhost_vdpa": "vhost"}
@@ -38,6 +39,15 @@ class Function:
         """A VF's PF, or a subfunction's PCI function. Within a VM, a VF has none."""
         pci = self.pci if self.subfunction else self.pci.physical_function
         return self.view.function(pci) if pci else None
+
+    @property
+    def hardware(self) -> list[str]:
+        """Its lineage makes it a part of its parent for this driver alone: `rdma` may share a PF beside its VFs."""
+        return [self._lineage] if self.subfunction else [self.pci.hardware, self._lineage]
+
+    @property
+    def _lineage(self) -> str:
+        return f"{self.parent._lineage if self.parent else 'sriov'}/{self.id}"
 
     @cached_property
     def index(self) -> int | None:
@@ -69,7 +79,10 @@ class Function:
             return self.interfaces[0].link_type
         if self._before:
             return self._before.link_type
-        return self.parent.link_type if self.parent else ""
+        if self.parent:
+            return self.parent.link_type
+        # The directory stays when its interface moves into a pod.
+        return _LINK_TYPES.get(self.pci.pci_class[:4], "") if self.pci.child("net") else ""
 
     @cached_property
     def rdma_devices(self) -> list[RdmaDevice]:
@@ -108,9 +121,11 @@ class Function:
         return Vdpa(as_text(entry.name), _VDPA_TYPES.get(entry.driver, ""), nodes[0] if nodes else None)
 
     @property
-    def uplink(self) -> Uplink | None:
-        """Its interface that the node's default route goes through."""
-        return (self.view.uplinks or {}).get(self.id)
+    def may_be_uplink(self) -> bool:
+        """Whether it is a whole NIC with routes, of which a default one could be out of sight."""
+        if self.parent or not self.interfaces or not (routes := self.view.routes):
+            return False
+        return any(_function_id(interface) == self.id for interface in routes.possible_uplinks)
 
     @property
     def to_remember(self) -> Seen | None:
@@ -158,12 +173,20 @@ class View:
         return self._functions[pci.name]
 
     @cached_property
-    def uplinks(self) -> dict[str, Uplink] | None:
-        """By the ID of their function. None if the host's routes cannot be seen."""
-        if (found := find_uplinks(self.sysfs)) is None:
-            return None
+    def routes(self) -> Routes | None:
+        return find_routes(self.sysfs)
+
+    def need_of(self, id: str, is_physical: bool) -> str | None:
+        """Why the node's own traffic needs a network function, or may."""
+        if self.routes is None:
+            return "the host's routes cannot be seen" if is_physical else None
+        return str(self._uplinks[id]) if id in self._uplinks else None
+
+    @cached_property
+    def _uplinks(self) -> dict[str, Uplink]:
         # A PCI function takes its subfunctions along, so it counts too.
-        owners = [(uplink, owner) for uplink in reversed(found) if (owner := uplink.interface.owner)]
+        uplinks = self.routes.uplinks if self.routes else []
+        owners = [(uplink, owner) for uplink in reversed(uplinks) if (owner := uplink.interface.owner)]
         return {id: uplink for uplink, owner in owners for id in (owner.name, _function_id(uplink.interface))}
 
     @cached_property

@@ -32,8 +32,7 @@ class Access:
 
 
 def access_to(function: Function, resource: Resource, selector: Selector) -> Access:
-    hardware = function.pci.hardware + (f"/{function.id}" if function.subfunction else "")
-    access = Access({"generic": {"deviceID": function.id}}, [hardware])
+    access = Access({"generic": {"deviceID": function.id}}, function.hardware)
     if not function.subfunction and not function.interfaces:
         if function.pci.is_vfio:
             _add_vfio(access, function)

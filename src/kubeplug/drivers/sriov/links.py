@@ -71,7 +71,7 @@ def _read(function: Function) -> tuple[str, dict[str, str]]:
         device = function.rdma_devices[0]
         if states := device.port_states:
             files = {f"{device.path}/ports/{port}/state": device.read(f"ports/{port}/state") for port in states}
-            is_up = "ACTIVE" in states.values()
+            is_up = any(state.startswith("ACTIVE") for state in states.values())  # ACTIVE_DEFER carries on.
             return "" if is_up else f"{device.name} has no link: its port is {next(iter(states.values()))}", files
     files = {f"{interface.path}/carrier": interface.read("carrier") for interface in function.interfaces}
     if not files or "1" in files.values():

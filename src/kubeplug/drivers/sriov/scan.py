@@ -16,6 +16,10 @@ _NO_ROUTES = (
     "the host's routes cannot be seen, so no PF is offered, since any could have the node's default route; "
     "mount the host's /proc/1/net and /sys under --host-root"
 )
+_MAY_BE_UPLINK = (
+    "the node has routes through it, and from outside the host's network a default route's second hop, or one in "
+    "another IPv4 table, cannot be seen; if it is an uplink, narrow the selectors or run kubeplug with hostNetwork"
+)
 _KINDS = {"netDevice": "PCI network function", "accelerator": "PCI accelerator", "auxNetDevice": "subfunction"}
 
 
@@ -56,7 +60,7 @@ class Scan:
             yield from (Note(f"{pool.name}: {text}", resource=pool.name) for text in dict.fromkeys(texts))
         if any(function.type != "accelerator" for function in functions):
             with unreadable:
-                if view.uplinks is None:
+                if view.routes is None:
                     yield Note(_NO_ROUTES)
         if unreadable.errors:
             self.to_remember = {**view.remembered, **self.to_remember}
@@ -98,6 +102,8 @@ class Scan:
             problem = self.links.problem(function) or problem
             if (parent := function.parent) and not parent.interfaces and not parent.rdma_devices:
                 access.warnings.append(f"health does not follow the link, as the PF {parent.id} shows no interface")
+        if function.may_be_uplink:
+            access.warnings.append(_MAY_BE_UPLINK)
         for warning in access.warnings:
             self._remarks[pool.name][f"%s: {warning}"].append(function.id)
         numa_node = None if resource.exclude_topology else function.pci.numa_node
@@ -118,11 +124,7 @@ def _reason_to_keep(function: Function) -> str | None:
     is_physical = not function.parent
     if is_physical and function.indexes:
         return "a PF that has VFs stays with the node"
-    if function.type == "accelerator":
-        return None
-    if is_physical and function.view.uplinks is None:
-        return "the host's routes cannot be seen"
-    return str(function.uplink) if function.uplink else None
+    return None if function.type == "accelerator" else function.view.need_of(function.id, is_physical)
 
 
 def _why_empty(pool: Pool, functions: Sequence[Function]) -> list[str]:
