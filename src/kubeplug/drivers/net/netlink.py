@@ -17,7 +17,7 @@ _RTA_OIF, _RTA_MULTIPATH = 4, 9
 
 
 def default_route_interfaces() -> list[str]:
-    indexes = []
+    indexes: list[int] = []
     for route in _routes():
         if _ROUTE.unpack_from(route)[1] == 0:
             for kind, value in _records(_ATTRIBUTE, route[_ROUTE.size :]):

@@ -66,13 +66,14 @@ class Selector(_Section, frozen=True, kw_only=True):
     p_keys: tuple[_Hex, ...] = ()
     aux_types: tuple[Literal["sf"], ...] = ()
     ddp_profiles: tuple[str, ...] = ()
-    vdpa_type: Literal["virtio", "vhost"] | None = None
+    vdpa_type: Annotated[str, Meta(pattern="^(virtio|vhost)?$", description="virtio or vhost")] = ""
     is_rdma: bool = False
     need_vhost_net: bool = False
 
     key_rules: ClassVar[KeyRules] = replace(
         _RULES,
         selects=True,
+        trims=False,  # Or `pfNames: ""` would select all.
         restricting=(*_SELECTOR_KEYS["netDevice"], "auxTypes", "ddpProfiles"),
         synonyms={"deviceIDs": "devices", "ifNames": "pfNames", "rdma": "isRdma"},
     )
