@@ -63,12 +63,13 @@ class Card:
 class AmdMachine:
     """Takes a `Machine`, or a directory for one. With `links=False` it makes far fewer files."""
 
-    def __init__(self, machine, *, links=True):
+    def __init__(self, machine, *, links=True, first_minor=0):
         self.machine = machine if isinstance(machine, Machine) else Machine(machine)
         self.root = self.machine.root
         self.cards: list[Card] = []
         self._has_links = links
-        self._minors, self._platform_devices, self._buses, self._generations = count(), count(), count(3, 7), count(1)
+        self._minors, self._platform_devices = count(first_minor), count()
+        self._buses, self._generations = count(3, 7), count(1)
 
     def add(self, model=RADEON, address=None, *, numa_node=-1, hive=None, mode=("SPX", "NPS1"), publish=True):
         """Cards of one `hive` have XGMI links, and others PCIe links. After `publish=False`, call `publish`."""

@@ -1,9 +1,10 @@
-"""Runs `kubeplug check` on both drivers in one process."""
+"""Runs `kubeplug check` on Intel's two drivers and AMD's, in one process."""
 
 import json
 import os
 import subprocess
 
+from tests.drivers.amd.machines import MI300X, AmdMachine
 from tests.drivers.intel.machine import add_both, add_npu
 from tests.support.processes import KUBEPLUG
 
@@ -11,9 +12,11 @@ from tests.support.processes import KUBEPLUG
 def not_passed(machine, api, environment=None):
     add_both(machine)
     add_npu(machine)
+    AmdMachine(machine, first_minor=2).add(MI300X, "0000:c1:00.0", mode=("DPX", "NPS1"))
     drivers = [
         {"use": "intel", "options": {"sharedDevNum": 2, "enableMonitoring": True, "allocationPolicy": "balanced"}},
         {"use": "intel-npu"},
+        {"use": "amd"},
     ]
     config, host_root = machine.write("/config.json", json.dumps({"drivers": drivers})), ("--host-root", machine.root)
     run = *KUBEPLUG, "run", "--api", api, "--plugin-directory", "{plugin_dir}", "--cdi-dir", "{cdi_dir}"
