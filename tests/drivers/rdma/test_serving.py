@@ -85,7 +85,7 @@ def test_use_cdi_gives_the_plugins_annotation_and_a_spec_that_resolves_it(node, 
     }
     (spec,) = (json.loads(path.read_text()) for path in (node.root / "cdi").iterdir())
     described = {each["name"]: {n["path"] for n in each["containerEdits"]["deviceNodes"]} for each in spec["devices"]}
-    assert (granted(pod), described) == (set(), {IB: nodes(0), ROCE: nodes(1), INTEL: nodes(2)})
+    assert (granted(pod), described) == (nodes(0, 1), {IB: nodes(0), ROCE: nodes(1), INTEL: nodes(2)})
 
 
 def test_use_cdi_writes_only_while_serving_and_tells_of_what_is_in_its_way(cards, tmp_path):

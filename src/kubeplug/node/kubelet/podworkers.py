@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
-from kubeplug.model.edits import GRANT_CDI_KIND, Edits
+from kubeplug.model.edits import GRANT_CDI_KIND
 from kubeplug.node.context import Context
 from kubeplug.node.kubelet.devicemanager.allocator import Allocator
 from kubeplug.node.kubelet.devicemanager.manager import DeviceManager
 from kubeplug.node.kubelet.dramanager.claims import ClaimManager
 from kubeplug.node.pods import Rejection, Role
-from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
+from kubeplug.node.runtime.cdi import CdiError, annotated_names, resolve_cdi
 from kubeplug.node.runtime.containers import ContainerRecord, PodRecord
 from kubeplug.node.runtime.links import MissingNode, with_present_nodes
 from kubeplug.node.runtime.refusals import require_runnable
@@ -203,14 +203,16 @@ class PodWorkers:
         require_runnable(container.spec.name, edits)
         try:
             edits = with_present_nodes(edits, self._context.layout)
-            # Of a device plugin's names, only kubeplug's own need be defined here. Others are the imagined host's.
-            names = [name for device in claimed if device.granted for name in device.cdi_ids]
-            if names := [*(name for name in edits.cdi_devices if name.startswith(f"{GRANT_CDI_KIND}=")), *names]:
-                injected = resolve_cdi(names, *self._context.cdi_directories)
+            of_plugins = [*edits.cdi_devices, *annotated_names(edits.annotations)]
+            of_claims = [name for device in claimed if device.granted for name in device.cdi_ids]
+            if names := [*of_plugins, *of_claims]:
+                # Of a device plugin's names, only kubeplug's own need be defined here. The imagined host has the rest.
+                optional = {name for name in of_plugins if not name.startswith(f"{GRANT_CDI_KIND}=")} - {*of_claims}
+                injected = resolve_cdi(names, *self._context.cdi_directories, optional=optional)
                 # A spec may give a node's numbers, and then needs no host path.
                 require_runnable(container.spec.name, replace(injected, nodes=()))
-                of_claims = Edits(cdi_devices=[name for name in names if name not in edits.cdi_devices])
-                edits = replace(of_claims | edits | injected, hooks=injected.hooks)
+                given = tuple(dict.fromkeys((*of_claims, *edits.cdi_devices)))
+                edits = replace(edits | injected, cdi_devices=given, hooks=injected.hooks)
                 edits = with_present_nodes(edits, self._context.layout)
         except (CdiError, MissingNode) as error:
             raise Rejection(f"{container.spec.name}: {error}", "CreateContainerError") from error

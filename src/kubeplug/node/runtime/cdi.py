@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -20,6 +20,7 @@ from kubeplug.model.edits import DeviceNode, Edits, Hook, HookName, Mount
 
 VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
 
+_ANNOTATION_PREFIX = "cdi.k8s.io/"
 _LARGEST_FILE = 16 * 1024 * 1024
 _PART = r"[A-Za-z]([-\w.]*[A-Za-z0-9])?"
 _KIND = re.compile(rf"{_PART}/{_PART}", re.ASCII)
@@ -86,8 +87,17 @@ class _Spec(_Strict):
     annotations: dict[str, str] | None = None
 
 
-def resolve_cdi(names: Iterable[str], *directories: Path) -> Edits:
-    """What the names add to a container. A later directory beats an earlier one. Raises `CdiError`."""
+def annotated_names(annotations: Mapping[str, str]) -> list[str]:
+    """The CDI names in a container's annotations, where plugins put them before the kubelet had a field for that."""
+    listed = (value for key, value in annotations.items() if key.startswith(_ANNOTATION_PREFIX))
+    return [name for value in listed for name in value.split(",")]
+
+
+def resolve_cdi(names: Iterable[str], *directories: Path, optional: Collection[str] = ()) -> Edits:
+    """What the names add to a container. A later directory beats an earlier one. Raises `CdiError`.
+
+    An `optional` name adds nothing if it is well-formed and no spec here defines it.
+    """
     if not (names := list(dict.fromkeys(names))):
         return Edits()
     defined: dict[str, list[tuple[Path, _Spec, _Device]]] = {}
@@ -103,6 +113,7 @@ def resolve_cdi(names: Iterable[str], *directories: Path) -> Edits:
             for device in spec.devices or ():
                 here[f"{spec.kind}={device.name}"].append((path, spec, device))
         defined |= here
+    names = [name for name in names if name in defined or name not in optional or not _is_qualified(name)]
     parts, applied = [], set()
     for name in names:
         if len(found := defined.get(name, [])) != 1:
@@ -116,12 +127,16 @@ def resolve_cdi(names: Iterable[str], *directories: Path) -> Edits:
     hooks = [hook for part in parts for hook in part.hooks]
     if late := next((hook for hook in hooks if hook.timeout is not None and hook.timeout < 1), None):
         raise CdiError(f"the hook {late.path} has a timeout of {late.timeout}, and so would fail at once")
-    return replace(reduce(or_, parts), cdi_devices=names, hooks=hooks)
+    return replace(reduce(or_, parts, Edits()), cdi_devices=names, hooks=hooks)
+
+
+def _is_qualified(name: str) -> bool:
+    kind, _, device = name.partition("=")
+    return bool(_KIND.fullmatch(kind) and _NAME.fullmatch(device))
 
 
 def _why_unresolvable(name: str, files: list[Path], refused: list[str], directories: Iterable[Path]) -> str:
-    kind, _, device = name.partition("=")
-    if not (_KIND.fullmatch(kind) and _NAME.fullmatch(device)):
+    if not _is_qualified(name):
         return f"{name!r} is not a CDI name; the form is vendor.com/class=name"
     if files:
         return f"the CDI device {name} is defined by both {files[0]} and {files[1]}; remove one"
