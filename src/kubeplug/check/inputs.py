@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubeplug.config.document import BRIEF_PATIENCE, YamlNode, parse_document, read_document
+from kubeplug.config.document import BRIEF_PATIENCE, parse_document, read_document
+from kubeplug.config.kubectl import as_kubectl_sends
 from kubeplug.config.reading import read_when_closed
 from kubeplug.errors import ConfigError
 from kubeplug.model.text import printable
@@ -15,8 +15,6 @@ from kubeplug.node.manifests.files import parse_manifests
 from kubeplug.node.objects import Manifests
 
 _MOST_BYTES = 10 * 1024  # The API server's limit.
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -40,23 +38,10 @@ def read_parameters(value: str) -> dict[str, Any]:
     kind = entries["kind"].value if "kind" in entries else None
     if kind in ("Pod", "ResourceClaim", "ResourceClaimTemplate"):
         raise document.error("kind", f"this is a {kind}; use --manifest, or give only its opaque.parameters")
-    parameters = {key: _as_json(item) for key, item in entries.items()}
+    parameters = {key: as_kubectl_sends(item, key) for key, item in entries.items()}
     if len(json.dumps(parameters, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")) > _MOST_BYTES:
         raise document.error("", f"more than the API server's limit of {_MOST_BYTES:,} bytes of JSON; use fewer")
     return parameters
-
-
-def _as_json(node: YamlNode) -> object:
-    """Types bare words as kubectl does, since a driver in Go refuses the text "0.5" for a number."""
-    if isinstance(node.value, dict):
-        return {key: _as_json(item) for key, item in node.value.items()}
-    if isinstance(node.value, list):
-        return list(map(_as_json, node.value))
-    if node.value is None or node.quoted:
-        return node.value
-    if _NUMBER.fullmatch(node.value):
-        return json.loads(node.value)
-    return _BOOLEANS.get(node.value.lower(), node.value)
 
 
 def read_manifest(path: Path) -> Manifest:
