@@ -3,6 +3,7 @@
 import pytest
 
 from kubeplug import Api, Device, Health, Note
+from kubeplug.drivers.net import Poller
 from tests.drivers.rdma.cards import IB, INTEL, MELLANOX, ROCE, add_card, entry, nodes, rdma
 
 
@@ -187,3 +188,11 @@ def test_an_infiniband_port_says_why(machine, state, physical, message):
 def test_the_exclusive_mode_is_explained_even_if_it_hides_every_device(machine):
     machine.write("/sys/module/ib_core/parameters/netns_mode", "N\n")
     assert "namespace mode is exclusive" in look(machine)[1][0]
+
+
+def test_with_the_modules_loaded_and_no_device_nothing_is_polled(machine, monkeypatch):
+    monkeypatch.setattr(Poller, "follow", lambda _, seen: polled.append(dict(seen)))
+    polled = []
+    machine.write("/sys/module/ib_core/parameters/netns_mode", "Y\n")
+    look(machine)
+    assert polled == [{}]

@@ -19,6 +19,7 @@ from tests.drivers.rdma.cards import MELLANOX, entry, rdma
         ([entry(device=["ib0"])], "did you mean 'devices'"),
         ([entry(devices=["ib0"], selectors=MELLANOX)], "both selectors and devices"),
         ([entry(selectors={"vendors": [], "ifNames": None})], "it selects nothing"),
+        ([entry(selectors=MELLANOX | {"ifNames": [None]})], "ifNames: has only empty items"),
         ([entry(slots=-1)], "rdmaHcaMax"),
         ([entry(slots=10**12)], "device IDs, more than the limit"),
         ([entry("a b")], "'rdma/a b' is not a valid resource name"),

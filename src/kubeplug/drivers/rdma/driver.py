@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kubeplug import Api, Device, DeviceNode, Driver, Edits, Health, KubeplugError, Note, linux, name_some
+from kubeplug.drivers import cdi_specs
 from kubeplug.drivers.net import Poller
 from kubeplug.drivers.rdma import cdi
 from kubeplug.drivers.rdma.adapters import Adapter, find_adapters
@@ -69,7 +70,7 @@ class Rdma(Driver[RdmaOptions]):
         yield from _explain_others([adapter for adapter in adapters if adapter.name not in selected])
         if adapters:
             self._note_interfaces(sysfs, adapters, seen)
-        self._poller.follow(seen)
+        self._poller.follow(seen if adapters or exclusive else {})
 
     def _device(self, config: ResourceConfig, pool: Sequence[Adapter], exclusive: bool, seen: dict[str, str]) -> Device:
         id = f"{config.resource_name}-{pool[0].name}" if config.each else config.resource_name
@@ -106,15 +107,14 @@ class Rdma(Driver[RdmaOptions]):
                 seen[f"/sys/class/net/{name}/ifindex"] = ""
 
     def _renew_spec(self, adapters: Sequence[Adapter]) -> Iterator[Note]:
-        directory = Path(self.options.cdi_directory or linux.locate("/run/cdi", self.host_root))
+        directory = Path(self.options.cdi_directory or cdi_specs.directory(self.host_root))
         if self.state_directory:  # Or nothing is served, and looking changes nothing.
             try:
                 cdi.write_spec(directory, [adapter for adapter in adapters if not adapter.problem])
             except OSError as error:
                 fix = "mount the host's /run/cdi there, or set cdiDirectory"
                 raise KubeplugError(f"useCdi: cannot write to {directory}: {error.strerror}; {fix}") from error
-        if rivals := cdi.rival_specs(directory):
-            yield Note(f"containers cannot start while {directory} has the plugin's {name_some(rivals)}; delete them")
+        yield from cdi.note_rivals(directory)
 
 
 def _note(config: ResourceConfig, text: str) -> Note:

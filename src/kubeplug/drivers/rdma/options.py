@@ -26,6 +26,7 @@ class Selector(Struct, frozen=True, rename="camel"):
 
     key_rules: ClassVar[KeyRules] = KeyRules(
         restricting=("vendors", "deviceIds", "drivers", "ifNames", "linkTypes"),
+        selects=True,
         synonyms={"devices": "deviceIds", "pfNames": "ifNames", "interfaces": "ifNames"},
         slips=f"{__name__}:Selector.slips",
     )
