@@ -82,6 +82,8 @@ def write_spec(uid, names):
     def edits(name):
         given = DEVICES[0] if "first-device" in FAULTS else name
         nodes = [{"path": "/dev/kubeplug-gone"}] if "spec-lacks-node" in FAULTS else []
+        if "first-index" in FAULTS:
+            return {"env": [f"CLAIM={uid}", "VISIBLE=0"]}
         return {
             "env": ["STUB=1" if name == "common" else f"STUB_{given.replace('-', '_')}={given}"],
             "deviceNodes": nodes,

@@ -1,6 +1,7 @@
 """What a container runtime would make of a plugin's answer, on this machine or under `--host-root`."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -50,6 +51,16 @@ class Runtime:
         rest.update(" ".join((hook.path, *hook.args)) for part in parts for hook in part.hooks)
         nodes = (self.real_path(node.host_path) for part in parts for node in part.nodes)
         return Contents(frozenset(nodes), frozenset(rest))
+
+    def like(self, path: str) -> set[str]:
+        """The host's other paths that differ only in their number, as /dev/foo1 does from /dev/foo0."""
+        if not (found := re.fullmatch(r"(/.*/)([^/.\d]*)\d+", path)):
+            return set()
+        directory, stem = found.groups()
+        with suppress(OSError, ValueError):
+            names = os.listdir(self.locate(directory))
+            return {directory + name for name in names if re.fullmatch(rf"{re.escape(stem)}\d+", name)} - {path}
+        return set()
 
     def real_path(self, host_path: str) -> str:
         path = follow_links(host_path, self._layout)

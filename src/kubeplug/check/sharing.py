@@ -1,27 +1,16 @@
 """Tells IDs that share a device on purpose from a plugin that gives the wrong one. No I/O.
 
-On the wire the two can be the same, so there are three verdicts: proof of a mistake, a sign of purpose, and neither.
+On the wire the two can be the same. So proof of a mistake comes first, and then a sign of purpose. With neither, one
+device of several for every ID is a mistake, and the rest is a doubt.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from posixpath import basename
 
+from kubeplug.check import naming
 from kubeplug.check.scenario import some
-
-# Nodes that any number of containers may open.
-_MADE_FOR_SHARING = (
-    *("/dev/fuse", "/dev/kvm", "/dev/net/tun", "/dev/vhost-*", "/dev/vsock", "/dev/uinput", "/dev/vfio/vfio"),
-    *("/dev/kfd", "/dev/dxg", "/dev/dri", "/dev/nvidia-uvm*", "/dev/nvidia-modeset", "/dev/*ctl", "/dev/*control"),
-    *("/dev/infiniband*", "/dev/snd*", "/dev/sgx*", "/dev/sev", "/dev/tpmrm*", "/dev/*random", "/dev/dma_heap*"),
-)
-_SAYS_SHARED = re.compile(r"::\d+$|shar(e|ing)|replica|slice|slicing|slot|fuse|vgpu", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+?)[-_:.#]+\d+")
-_MOST_ALIKE = 16
-"""With more IDs than this behind one answer, they are taken for replicas."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +38,17 @@ class Contents:
         pairs = (text.partition("=") for text in self.rest)
         return self.nodes.union(f"{name}={item}" for name, _, value in pairs for item in value.split(","))
 
+    @property
+    def values(self) -> list[str]:
+        return [_value(text) for text in self.rest]
+
     def names(self, word: str) -> bool:
-        texts = [*map(basename, self.nodes), *(text.partition("=")[2] or basename(text) for text in self.rest)]
-        return any(_has_word(text, word) for text in texts)
+        return any(naming.has_word(text, word) for text in (*map(basename, self.nodes), *self.values))
 
 
-def _has_word(text: str, word: str) -> bool:
-    return bool(word.strip("0123456789")) and bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", text))
+def _value(text: str) -> str:
+    """A variable's value, or a path's last part."""
+    return text.partition("=")[2] or basename(text)
 
 
 @dataclass(frozen=True)
@@ -69,22 +62,20 @@ class Answers:
     numa_nodes: Mapping[str, frozenset[int]] = field(default_factory=dict)
     together: Contents | None = None
     """For several of the IDs at once."""
+    like: Callable[[str], Set[str]] = lambda path: set()
+    """The host's other paths that differ from one only in its number."""
 
     def mistakes(self) -> Iterator[str]:
-        if self.shared:
-            return
-        for ids, contents in [*self._alike(lambda one: one), *self._alike(lambda one: Contents(one.nodes))]:
-            if proof := self._proof(ids, contents):
-                yield f"{self.subject}: {some(ids)} all give {contents}, {proof}"
-                return
+        if not self.shared and (mistake := next(self._mistakes(), "")):
+            yield f"{self.subject}: {mistake}"
 
     def doubts(self) -> Iterator[str]:
-        for ids, contents in self._alike(lambda one: one.device):
-            if self.shared is None and len(ids) == len(self.by_id) and not self._on_purpose(ids, contents):
-                yield (
-                    f"{some(ids)} all give {contents}, so pods share it; say whether that is meant, "
-                    f"with --shared {self.subject} or --exclusive {self.subject}"
-                )
+        device, *others = {contents.device for contents in self.by_id.values()}
+        if self.shared is None and device and not others and not self._is_on_purpose:
+            yield (
+                f"{some(self.by_id)} all give {device}, so pods share it; say whether that is meant, "
+                f"with --shared {self.subject} or --exclusive {self.subject}"
+            )
 
     @property
     def summary(self) -> str:
@@ -93,6 +84,50 @@ class Answers:
             return f"{different} devices, each with its own answer"
         return f"{len(self.by_id)} IDs share {'one device' if different == 1 else f'{different} devices'}"
 
+    def _mistakes(self) -> Iterator[str]:
+        """The surest first."""
+        for ids, contents in [*self._alike(lambda one: one), *self._alike(lambda one: Contents(one.nodes))]:
+            if proof := self._proof(ids, contents):
+                yield f"{some(ids)} all give {contents}, {proof}"
+        common, all_give = self._common, f"{some(self.by_id)} all give"
+        for text in sorted(common.nodes | common.rest):
+            if owner := _owner(list(self.by_id), _value(text).__eq__):
+                yield f"{all_give} {text}, which is {some([owner])}'s"
+        if self._is_on_purpose:
+            return
+        advice = f"if that is meant, pass --shared {self.subject}"
+        for path, others in self._passed_over():
+            yield f"{all_give} {path}, and none gives {some(sorted(others))}; {advice}"
+        is_identical = len(set(self.by_id.values())) == 1
+        if is_identical and naming.is_one_of_several(common.nodes, common.values) and not naming.are_hashes(self.by_id):
+            yield f"{all_give} {common}, and no name says that pods are to share it; {advice}"
+
+    def _passed_over(self) -> Iterator[tuple[str, Set[str]]]:
+        """A path that all get, where the host has one like it for each ID. A mount counts only without nodes."""
+        common, answers = self._common, self.by_id.values()
+        if all(one.nodes == common.nodes for one in answers):
+            mounts = [text for text in common.rest if naming.is_one_of_several((), [text])]
+            given = common.nodes.union(*(one.rest for one in answers))
+            for path in sorted(common.nodes or mounts):
+                if len(others := self.like(path)) == len(answers) - 1 and not others & given:
+                    yield path, others
+
+    @property
+    def _common(self) -> Contents:
+        """What is in every answer."""
+        answers = self.by_id.values()
+        return Contents(
+            frozenset.intersection(*(one.nodes for one in answers)),
+            frozenset.intersection(*(one.rest for one in answers)),
+        )
+
+    @property
+    def _is_on_purpose(self) -> bool:
+        common = self._common
+        return naming.says_shared(self.subject, common.nodes) or naming.are_replicas(
+            self.by_id, common.nodes, common.values
+        )
+
     def _alike(self, view: Callable[[Contents], Contents]) -> list[tuple[list[str], Contents]]:
         groups: defaultdict[Contents, list[str]] = defaultdict(list)
         for id, contents in self.by_id.items():
@@ -100,10 +135,8 @@ class Answers:
         return [(ids, contents) for contents, ids in groups.items() if contents and len(ids) > 1]
 
     def _proof(self, ids: Sequence[str], contents: Contents) -> str:
-        devices = [re.sub(r"::\d+$", "", id) for id in ids]
-        for owner in filter(contents.names, devices):
-            if not all(_has_word(device, owner) for device in devices):  # As `gpu` is in `gpu-1`.
-                return f"which is {some([owner])}'s"
+        if owner := _owner(ids, contents.names):
+            return f"which is {some([owner])}'s"
         identical = len({self.by_id[id] for id in ids}) == 1
         if self.together and len(ids) == len(self.by_id):
             alone, together = (self.by_id[ids[0]].items, self.together.items)
@@ -113,23 +146,19 @@ class Answers:
                 return f"although several at once also give {some(sorted(together - alone))}"
         if identical and len({self.numa_nodes[id] for id in ids if self.numa_nodes.get(id)}) > 1:
             return "although they are on different NUMA nodes"
-        if self.shared is False and (identical or not _made_for_sharing(contents)):
+        is_for_all = naming.are_made_for_sharing(contents.nodes)
+        if identical and not is_for_all and len({naming.device_of(id) for id in ids}.difference(ids)) > 1:
+            return "although they are replicas of different devices"
+        if self.shared is False and (identical or not is_for_all):
             return "and --exclusive says that each is a device of its own"
         return ""
 
-    def _on_purpose(self, ids: Sequence[str], contents: Contents) -> bool:
-        stems = {found[1] if (found := _NUMBERED.fullmatch(id)) else id for id in ids}
-        return (
-            _made_for_sharing(contents)
-            or len(ids) > _MOST_ALIKE
-            or bool(_SAYS_SHARED.search(self.subject))
-            or all(map(_SAYS_SHARED.search, ids))
-            or (len(stems) == 1 and contents.names(*stems))
-        )
 
-
-def _made_for_sharing(contents: Contents) -> bool:
-    return bool(contents.nodes) and all(any(fnmatchcase(n, glob) for glob in _MADE_FOR_SHARING) for n in contents.nodes)
+def _owner(ids: Sequence[str], is_named: Callable[[str], bool]) -> str:
+    """The one of these devices that is named, unless the others are named after it, as `gpu-1` is after `gpu`."""
+    devices = [device for device in map(naming.device_of, ids) if not device.isdecimal()]
+    owners = filter(is_named, devices)
+    return next((owner for owner in owners if not all(naming.has_word(device, owner) for device in devices)), "")
 
 
 def swaps(before: Mapping[str, Contents], after: Mapping[str, Contents]) -> Iterator[str]:

@@ -9,8 +9,8 @@ from kubeplug.check.deployed.sight import PROGRAMS
 from kubeplug.check.deployed.survey import Survey, take_survey
 from kubeplug.check.deployed.trial import Disruption, Steps
 from kubeplug.check.deployed.waiting import poll
+from kubeplug.check.naming import MOST_CARDS, says_shared
 from kubeplug.check.scenario import Fail, Skip, Verdict, Warn, duration, some
-from kubeplug.check.sharing import Answers, Contents
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object
 from kubeplug.errors import ConfigError
@@ -21,8 +21,6 @@ PROBING: Steps[Disruption] = Steps()
 
 _TRIES = 3
 """The kubelet picks among free devices as it likes, so one pod shows little."""
-_MOST_CARDS = 16
-"""More devices than this are likely replicas."""
 _HAS_SHELL = re.compile(r"(.*/)?(busybox|alpine|debian|ubuntu|kubeplug)[:@].*")
 
 
@@ -199,20 +197,18 @@ def _sharing(run: Disruption, other: Probe) -> str:
     """Why it is right that `other` sees the holder's device. Raises a `Verdict` if nothing says so."""
     holder, name = _holder(run), run.plan.target.name
     replicas = run.trial.survey.node.labels.get(f"{name}.replicas", "")
-    contents = Contents(frozenset(other.sight.nodes), frozenset(other.sight.variables))
     reasons = {
         "--shared says so": run.plan.shared,
         "its ResourceSlice allows several allocations": other.is_share and other.device == holder.device,
         f"the node's label {name}.replicas says so": replicas.isdecimal() and replicas not in ("0", "1"),
-        "its name, or its kind of node, says so": other.sight.is_for_all
-        or (contents and not any(Answers(name, {"one": contents, "another": contents}).doubts())),
+        "its name, or its kind of node, says so": other.sight.is_for_all or says_shared(name, other.sight.nodes),
     }
     text = f"{holder.name} and {other.name} both got {other.sight}"
     if run.plan.shared is False:
         raise Fail(text)
     if reason := next((said for said, holds in reasons.items() if holds), ""):
         return reason
-    if run.plan.stock.total > _MOST_CARDS:
+    if run.plan.stock.total > MOST_CARDS:
         raise Warn(f"{text}; say whether that is meant, with --shared {name} or --exclusive {name}")
     raise Fail(f"{text}; if that is meant, pass --shared {name}")
 

@@ -82,8 +82,9 @@ async def distinct_devices(harness: Harness) -> str:
             together = harness.runtime.contents((await allocate(harness, name, spread(healthy, 4))).edits)
         except Fail:  # Another scenario judges that.
             together = None
-        numa_nodes = harness.node.kubelet.devices.state.listed(name).numa_nodes
-        judged.append(Answers(name, by_id, shared, {id: frozenset(on) for id, on in numa_nodes.items()}, together))
+        listed = harness.node.kubelet.devices.state.listed(name)
+        numa_nodes = {id: frozenset(on) for id, on in listed.numa_nodes.items()}
+        judged.append(Answers(name, by_id, shared, numa_nodes, together, harness.runtime.like))
     return judge_sharing(judged)
 
 

@@ -37,6 +37,11 @@ def _contents(harness: Harness, answer: PrepareAnswer) -> Contents:
     return harness.runtime.contents(Edits(cdi_devices=answer.cdi_ids))
 
 
+def _anonymous(text: str, claim: Claim) -> str:
+    """A variable with its claim's name differs whatever the device is. A mount of the claim's own may hold anything."""
+    return text if text.startswith("/") else text.replace(claim.uid, "*").replace(claim.name, "*")
+
+
 @SUITE.add(
     "dra.prepare-each",
     why="The scheduler picks any published device, and the kubelet prepares the claims of several pods at once.",
@@ -111,5 +116,9 @@ async def claims_apart(harness: Harness, claims: DriverClaims) -> str:
 @for_each_driver
 async def distinct_devices(harness: Harness, claims: DriverClaims) -> str:
     each = await _claim_each(harness, claims, _SAMPLE, 2)
-    by_name = {name: _contents(harness, await claims.prepare(claim, f" of {name}")) for name, claim in each.items()}
-    return judge_sharing([Answers(claims.driver, by_name, harness.settings.is_shared(claims.driver))])
+    by_name = {}
+    for name, claim in each.items():
+        contents = _contents(harness, await claims.prepare(claim, f" of {name}"))
+        by_name[name] = Contents(contents.nodes, frozenset(_anonymous(text, claim) for text in contents.rest))
+    shared = harness.settings.is_shared(claims.driver)
+    return judge_sharing([Answers(claims.driver, by_name, shared, like=harness.runtime.like)])
