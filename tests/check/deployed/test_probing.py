@@ -93,6 +93,7 @@ def test_a_pod_that_gets_nothing_fails(world, check):
         ("195, 0 Jan  1 00:00 /dev/gpu0", {f"{GPU}.replicas": "1"}, [], "fail"),
         ("195, 0 Jan  1 00:00 /dev/gpu0", {f"{GPU}.replicas": "4"}, [], "pass"),
         ("195, 0 Jan  1 00:00 /dev/gpu0", {}, ["--shared", "example.com/*"], "pass"),
+        ("195, 0 Jan  1 00:00 /dev/gpu0", {}, ["--shared", "a.test/b,example.com/*"], "pass"),
         ("10, 229 Jan  1 00:00 /dev/fuse", {}, ["--exclusive", GPU], "fail"),
         ("116, 1 Jan  1 00:00 /dev/snd/seq", {}, [], "pass"),
         ("10, 229 Jan  1 00:00 /dev/fuse", {}, [], "pass"),

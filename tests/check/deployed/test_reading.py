@@ -174,6 +174,7 @@ def test_the_reports(world, run, tmp_path):
         ("... --image mine", "--image is for probe pods, which need --disruptive"),
         ("... --disruptive --image=", "is no image's name"),
         ("... --only deployed.restart", "allow that with --disruptive"),
+        ("... --only deployed.capacity,deployed.allocate", "deployed.allocate would change the cluster"),
         ("... --only dp.reboot", "matches no scenario"),
         ("... --disruptive --skip deployed.setup", "leave no scenario to run that needs --disruptive"),
         ("... --resource gpu.example.com", "A DRA driver's name goes after --driver"),

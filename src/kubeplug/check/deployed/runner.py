@@ -63,8 +63,8 @@ def chosen_ids(selection: Selection, *, disruptive: bool) -> list[str]:
         return {id}.union(*map(with_needs, STEPS[id].needs))
 
     probes = {step.id for step in probing.PROBING}
-    if selection.only and not disruptive and selection.only <= {*probes, CLEAN_UP.id}:
-        raise ConfigError(f"{some(sorted(selection.only))} would change the cluster; allow that with --disruptive")
+    if not disruptive and (changing := (selection.only & probes) - selection.skipped):
+        raise ConfigError(f"{some(sorted(changing))} would change the cluster; allow that with --disruptive")
     asked = [id for id in selection.only or STEPS if id != CLEAN_UP.id and (disruptive or id not in probes)]
     wanted = set[str]().union(*(needs for needs in map(with_needs, asked) if not needs & selection.skipped))
     if not wanted or (disruptive and probing.allocate.id not in wanted):
@@ -118,9 +118,12 @@ class DeployedCheck:
             lines += plan.describe(settings, self._workspace.name)
         else:
             lines.append("change nothing; probe pods and a restart take --disruptive")
-            with suppress(api.Forbidden, ConfigError):
-                if leftover := await self._workspace.leftover():
-                    lines.append(f"leave {leftover}. If that check is over, run: {settings.clean_up_command}")
+            try:
+                with suppress(api.Forbidden):
+                    if leftover := await self._workspace.leftover():
+                        lines.append(f"leave {leftover}. If that check is over, run: {settings.clean_up_command}")
+            except ConfigError as error:
+                lines.append(f"note that {error}")
         self._audience.announce(lines)
         report.resources, report.drivers = resources, drivers
         report.kubelet_version = survey.body["status"].get("nodeInfo", {}).get("kubeletVersion", "").removeprefix("v")

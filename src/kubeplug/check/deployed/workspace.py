@@ -1,6 +1,7 @@
 """The namespace that holds all that a run makes, and its removal.
 
 Its name follows from the node's. So two runs cannot probe one node at once, and what a killed run has left is found.
+A later release must find it too, so the name, the label, the annotations and `PLAIN_POD` are a stored format.
 """
 
 import hashlib
@@ -18,7 +19,8 @@ LABELS = {"app.kubernetes.io/managed-by": "kubeplug-check"}
 PLAIN_POD = "no-device"
 """It runs for as long as the run, so its end shows that the run is over."""
 
-_NODE, _RUN = "check.kubeplug/node", "check.kubeplug/run"
+_VERSION, _NODE, _RUN = "check.kubeplug/version", "check.kubeplug/node", "check.kubeplug/run"
+_CURRENT = "1"
 _PRIORITY = -1000  # The cluster autoscaler adds no node for a pod below -10.
 
 
@@ -52,12 +54,15 @@ class Workspace:
             raise ConfigError(
                 f"the namespace {self.name} is not the checker's, so it is left alone; remove it yourself"
             )
+        if body["metadata"]["annotations"].get(_VERSION) != _CURRENT:  # Its run may have made more than we know of.
+            raise ConfigError(f"a newer kubeplug made the namespace {self.name}, so it is left alone; use that one")
         phases = [pod.get("status", {}).get("phase") for pod in await self._pods() if _name(pod) == PLAIN_POD]
         return Leftover(body, "deletionTimestamp" in body["metadata"] or phases in (["Failed"], ["Succeeded"]))
 
     async def create(self) -> None:
         """Also a PriorityClass, the only way to keep a pod from preempting others. It goes when the namespace does."""
-        metadata = {"name": self.name, "labels": LABELS, "annotations": {_NODE: self._node, _RUN: self._run}}
+        annotations = {_VERSION: _CURRENT, _NODE: self._node, _RUN: self._run}
+        metadata = {"name": self.name, "labels": LABELS, "annotations": annotations}
         self.is_begun = True  # A request that gets no answer may have been carried out.
         namespace = await self._cluster.create(api.NAMESPACES, {"metadata": metadata})
         owner = {"apiVersion": "v1", "kind": "Namespace", "name": self.name, "uid": namespace["metadata"]["uid"]}

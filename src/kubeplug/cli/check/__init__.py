@@ -1,6 +1,5 @@
 """`kubeplug check`."""
 
-import json
 import math
 from pathlib import Path
 
@@ -16,8 +15,8 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
     return seconds
 
 
-def _names(values: tuple[str, ...]) -> list[str]:
-    return [name for value in values for name in value.replace(",", " ").split() or [value]]
+def _names(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for value in values for name in value.replace(",", " ").split() or [value])
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -70,10 +69,17 @@ def _names(values: tuple[str, ...]) -> list[str]:
 @click.option(
     "--shared",
     multiple=True,
+    callback=_names,
     metavar="NAME",
     help="A resource or DRA driver whose IDs stand for one device on purpose. Takes wildcards. Repeatable.",
 )
-@click.option("--exclusive", multiple=True, metavar="NAME", help="One in which each ID must be a device of its own.")
+@click.option(
+    "--exclusive",
+    multiple=True,
+    callback=_names,
+    metavar="NAME",
+    help="One in which each ID must be a device of its own.",
+)
 @output_option
 @click.option("--junit", type=PATH, metavar="FILE", help="Also write a JUnit XML report.")
 @or_deployed
@@ -118,10 +124,7 @@ def check(
     selection = Selection.parse(only, skip, accept)
     if list_only:
         chosen = [one for one in SCENARIOS if selection.lists(one, ()) and one.id not in selection.skipped]
-        if output == "json":
-            click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in chosen]}, indent=2))
-        else:
-            view.print_scenarios(chosen)
+        view.print_scenarios(chosen, output)
         return
     if not command:
         raise click.UsageError("give the plugin's command, as in: kubeplug check -- ./my-plugin --dir {plugin_dir}")
@@ -136,8 +139,8 @@ def check(
         host_root=host_root,
         parameters=None if parameters is None else read_parameters(parameters),
         manifests=list(map(read_manifest, manifests)),
-        shared=_names(shared),
-        exclusive=_names(exclusive),
+        shared=shared,
+        exclusive=exclusive,
     )
     settings.check()
     with view.showing_progress(report) as progress:

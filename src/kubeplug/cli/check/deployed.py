@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _IMAGE = "busybox:1.37"
 _TIMEOUT = 120.0
-_INTERRUPTED = 130
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "deployed": {"is_flag": True, "help": "Check a plugin that runs in a cluster, through the API server."},
@@ -78,7 +77,7 @@ def _check_deployed(flags: dict[str, Any]) -> None:
     from kubeplug.check.deployed.signals import run_until_interrupted
     from kubeplug.check.reports import Report
     from kubeplug.cli.check import view
-    from kubeplug.cli.check.ending import finish, write_junit
+    from kubeplug.cli.check.ending import INTERRUPTED, finish, write_junit
     from kubeplug.cluster import api
     from kubeplug.cluster.contexts import find_context
     from kubeplug.cluster.http import browse
@@ -87,10 +86,7 @@ def _check_deployed(flags: dict[str, Any]) -> None:
     selection = Selection.parse(flags["only"], flags["skip"], flags["accept"], STEPS)
     if flags["list_only"]:
         listed = [step for step in STEPS.values() if step.id in (selection.only or STEPS.keys()) - selection.skipped]
-        if flags["output"] == "json":
-            click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in listed]}, indent=2))
-        else:
-            view.print_scenarios(listed)
+        view.print_scenarios(listed, flags["output"])
         return
     report = Report(("--deployed", "--context", flags["context"] or "", "--node", flags["node"] or ""))
     if not (flags["dry_run"] or flags["clean_up"]):
@@ -131,13 +127,13 @@ def _check_deployed(flags: dict[str, Any]) -> None:
     except api.Unavailable as error:
         raise KubeplugError(f"{error}; is the cluster up, and is {context.name!r} the right context?") from error
     if flags["dry_run"] or flags["clean_up"]:
-        click.get_current_context().exit(0 if is_done else _INTERRUPTED)
+        click.get_current_context().exit(0 if is_done else INTERRUPTED)
     try:
         finish(report, selection, strict=flags["strict"], output=flags["output"], junit=flags["junit"])
     except OSError:
         if report.complete:
             raise
-        os._exit(_INTERRUPTED)  # The terminal has hung up, and Python would fail again as it flushes.
+        os._exit(INTERRUPTED)  # The terminal has hung up, and Python would fail again as it flushes.
 
 
 def _tell(line: str) -> None:

@@ -13,7 +13,7 @@ from kubeplug.check.reports import Report, as_json, as_junit
 from kubeplug.cli.check import view
 from kubeplug.errors import ConfigError
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 def finish(report: Report, selection: Selection, *, strict: bool, output: str, junit: Path | None) -> NoReturn:
@@ -23,7 +23,7 @@ def finish(report: Report, selection: Selection, *, strict: bool, output: str, j
     else:
         view.print_report(report, selection)
     unsuccessful = report.failed(strict=strict) or bool(report.inconclusive)
-    click.get_current_context().exit(int(unsuccessful) if report.complete else _INTERRUPTED)
+    click.get_current_context().exit(int(unsuccessful) if report.complete else INTERRUPTED)
 
 
 def write_junit(path: Path | None, report: Report, *, strict: bool = False) -> None:

@@ -1,9 +1,11 @@
 """What people see of `kubeplug check`. Progress goes to stderr, and the report to stdout."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+import click
 from rich.console import Console
 from rich.text import Text
 
@@ -26,7 +28,10 @@ class Described(Protocol):
     def fix(self) -> str: ...
 
 
-def print_scenarios(scenarios: Sequence[Described]) -> None:
+def print_scenarios(scenarios: Sequence[Described], output: str) -> None:
+    if output == "json":
+        click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in scenarios]}, indent=2))
+        return
     rows = ([plain(one.id, "bold"), [one.why, plain(f"Fix: {one.fix}", "dim")]] for one in scenarios)
     grid = table(["SCENARIO", "WHY IT MATTERS"], rows)
     grid.columns[0].no_wrap = True
