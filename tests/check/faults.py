@@ -23,22 +23,24 @@ class Fault:
         command = (*stub, *self.names.split())
         only = [f"{self.scenario} {self.after}"]
         outcome = (await check(*command, only=only, timeouts=self.timeouts, **self.settings, **settings))[self.scenario]
-        assert (outcome.result, self.detail in outcome.detail) == (self.result, True), outcome
+        assert (outcome.result, self.detail in outcome.detail) == (self.result, True), (self.names, outcome)
         assert outcome.timeline
 
 
 def batches(faults):
-    """Most of a run is spent waiting, so a few share the time."""
-    count = len(faults) // 4
-    return [faults[start::count] for start in range(count)]
-
-
-def name_batch(batch):
-    return ",".join(dict.fromkeys(fault.scenario for fault in batch))
+    """The slowest faults come last in a table, and first in a batch."""
+    count = len(faults) // 20
+    return [faults[start::count][::-1] for start in range(count)]
 
 
 async def assert_all_caught(batch, stub, **settings):
-    endings = await asyncio.gather(*(fault.assert_caught(stub, **settings) for fault in batch), return_exceptions=True)
+    turns = asyncio.Semaphore(6)  # Most of a run is spent waiting.
+
+    async def in_turn(fault):
+        async with turns:
+            await fault.assert_caught(stub, **settings)
+
+    endings = await asyncio.gather(*map(in_turn, batch), return_exceptions=True)
     if errors := [ending for ending in endings if ending]:
         raise BaseExceptionGroup("not caught", errors)
 

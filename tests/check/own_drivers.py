@@ -8,6 +8,12 @@ from tests.drivers.nvidia import standin
 from tests.support.processes import KUBEPLUG
 
 _HOST = {"name": "bits", "groups": [{"count": 2, "paths": [{"path": "/dev/null"}]}, {"paths": [{"path": "/dev/zero"}]}]}
+# These try only the serving that all drivers have in common, so `nvidia` stands for the others.
+_COMMON = {
+    "device-plugin": "dp.leak-* dp.restart-burst dp.stream-dropped dp.socket-deleted dp.overlapping-upgrade dp.sig* "
+    "dp.start-before-kubelet",
+    "dra": "dra.sig* dra.slices-wiped dra.double-booking-restart dra.cdi-after-restart dra.health-lease",
+}
 
 
 def _arguments(name, directory, api):
@@ -32,12 +38,14 @@ def check_own_drivers(directory, api, *flags):
     """For `simulated`, `host` and `nvidia`, the scenarios that did not pass."""
 
     def run(name):
-        command = *KUBEPLUG, "check", "--timeout", 30, "-o", "json", *flags, *_arguments(name, directory, api)
+        skip = () if name == "nvidia" else ("--skip", _COMMON[api])
+        command = *KUBEPLUG, "check", "--timeout", 30, "-o", "json", *skip, *flags, *_arguments(name, directory, api)
         finished = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
         print(finished.stdout, finished.stderr)
         report = json.loads(finished.stdout)
-        assert len(report["scenarios"]) > 20
-        return {one["id"]: one["result"] for one in report["scenarios"] if one["result"] != "pass"}
+        chosen = [one for one in report["scenarios"] if one["detail"] != "left out by --skip"]
+        assert len(chosen) > 20
+        return {one["id"]: one["result"] for one in chosen if one["result"] != "pass"}
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(run, ["simulated", "host", "nvidia"]))

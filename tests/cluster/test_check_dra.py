@@ -66,8 +66,12 @@ def kubeconfig(tmp_path_factory):
         server.terminate()
 
 
-async def test_the_sound_stub_passes_all_and_nothing_stays_on_the_users_api_server(kubeconfig):
-    outcomes = await check(*DRA_STUB, kubeconfig=kubeconfig)
+async def test_the_sound_stub_and_our_drivers_pass_and_nothing_stays_on_the_users_api_server(kubeconfig, tmp_path):
+    outcomes, ours = await asyncio.gather(
+        check(*DRA_STUB, kubeconfig=kubeconfig),
+        asyncio.to_thread(own_drivers.check_own_drivers, tmp_path, "dra", "--kubeconfig", kubeconfig),
+    )
+    assert ours == [{}, {}, {}]
     assert (list(outcomes), all_but_passes(outcomes)) == ([id for id in BY_ID if not id.startswith("dp.")], {})
     assert await leftovers(kubeconfig) == []
 
@@ -77,7 +81,7 @@ async def leftovers(kubeconfig):
         return [item for kind in (NODES, RESOURCE_CLAIMS, RESOURCE_SLICES) for item in (await cluster.list(kind)).items]
 
 
-@pytest.mark.parametrize("batch", faults.batches(faults.DRA), ids=faults.name_batch)
+@pytest.mark.parametrize("batch", faults.batches(faults.DRA))
 async def test_faults_are_caught(batch, kubeconfig):
     await faults.assert_all_caught(batch, DRA_STUB, kubeconfig=kubeconfig)
     assert await leftovers(kubeconfig) == []
@@ -101,10 +105,6 @@ async def test_the_user_gives_parameters_and_manifests(kubeconfig, tmp_path):
     assert bad["plugin.pods"].result == "fail"
     assert re.search(r"b\.yaml: the pod one-b: FailedPrepare.*image is required", bad["plugin.pods"].detail)
     assert await leftovers(kubeconfig) == []
-
-
-def test_our_drivers_pass(kubeconfig, tmp_path):
-    assert own_drivers.check_own_drivers(tmp_path, "dra", "--kubeconfig", kubeconfig) == [{}, {}, {}]
 
 
 async def test_a_driver_without_devices_is_waited_for_once(kubeconfig, monkeypatch):
