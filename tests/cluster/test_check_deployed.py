@@ -22,7 +22,8 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1"
 NAMESPACE = namespace_for(NODE)
 PROBES = f"/api/v1/namespaces/{NAMESPACE}/pods"
 DISRUPTIVE = "--disruptive", "--image", IMAGE
-RESTART = "--plugin-pod", "kube-system/deployed", "--skip", "deployed.release"  # The faulty plugin's test has that.
+# The faulty plugin's test has these two, and the steps after a restart compare and free devices too.
+RESTART = "--plugin-pod", "kube-system/deployed", "--skip", "deployed.exclusive,deployed.release"
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +122,9 @@ def test_a_device_plugin_on_a_tainted_node(cluster, command):
     with deployed(cluster, *options) as first_pod, tainted(cluster):
         cluster.wait_for_resource(resource, 2)
         report = check(cluster, command, *DISRUPTIVE, *RESTART, "--skip", "*-release", "--resource", resource, status=0)
-        assert results(report, "skip") == ["slices", "classes", "release", "restart-release"]
-        assert len(results(report, "pass")) == 8
+        assert results(report, "skip") == ["slices", "classes", "exclusive", "release", "restart-release"]
+        assert len(results(report, "pass")) == 7
+        assert "no later pod got its device" in report["restart-holder"]["detail"]
         assert "GPU_DEVICE_" in report["allocate"]["detail"]
         assert [pod["metadata"]["uid"] != first_pod for pod in plugin_pods(cluster)] == [True]
 
@@ -139,8 +141,8 @@ def test_a_dra_driver_whose_claims_have_parameters(cluster, command, tmp_path):
     finally:
         for kind in "resourceslices", "deviceclasses":
             cluster.api("DELETE", claims.dra_path(cluster, kind))
-    assert results(report, "skip") == ["capacity", "release"]
-    assert len(results(report, "pass")) == 10
+    assert results(report, "skip") == ["capacity", "exclusive", "release"]
+    assert len(results(report, "pass")) == 9
     assert "Long" in report["allocate"]["detail"]
 
 

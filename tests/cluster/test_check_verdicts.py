@@ -1,5 +1,6 @@
 """What `kubeplug check` holds against a plugin is what happens to real pods, with the same faulty stubs."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tests.check.running import DEVICE_STUB, DRA_STUB
@@ -40,7 +41,7 @@ def ending(cluster, pod):
     return cluster.wait(message, lambda: cluster.kubectl("describe", "pod", pod)).get("message", "")
 
 
-def test_answers_that_fail_the_check_fail_real_pods(cluster):
+def answers_that_fail_the_check_fail_real_pods(cluster):
     expected = {
         "numbered-node": "opened",  # This one passes the check.
         "no-permissions": "field cannot be empty",
@@ -59,7 +60,7 @@ def test_answers_that_fail_the_check_fail_real_pods(cluster):
     assert {fault: text for fault, text in endings.items() if expected[fault] not in text} == {}
 
 
-def test_two_pods_share_the_first_device_and_a_container_cannot_start_again(cluster):
+def two_pods_share_the_first_device_and_a_container_cannot_start_again(cluster):
     with device_plugins(cluster, ["first-device", "pre-start-remembers"]) as stubs:
         for pod in "one", "two":
             cluster.create_pod(pod, {"verdicts.test/first-device": 1})
@@ -76,7 +77,7 @@ def test_two_pods_share_the_first_device_and_a_container_cannot_start_again(clus
             assert cluster.in_pod(pod, "stat -c %t:%T /dev/dev-*").stdout == "1:3\n"
 
 
-def test_a_first_process_without_a_handler_uses_its_whole_grace_period(cluster):
+def a_first_process_without_a_handler_uses_its_whole_grace_period(cluster):
     plugin = "trap 'exit 0' TERM; touch /dev/shm/ready; while true; do sleep 0.1; done"
     scripts = {"wrapped": 'sh -c "$0"; true', "replaced": 'exec sh -c "$0"'}
     for pod, script in scripts.items():
@@ -121,16 +122,28 @@ def create_pod(cluster, name, container, **use):
     cluster.create_pod(name, container=container, resourceClaims=entries, restartPolicy="Never")
 
 
-def test_prepared_claims_that_fail_the_check_fail_real_pods(cluster):
-    show = running("env | grep STUB_ || echo none")
-    with dra_drivers(cluster, ["first-request", "first-device"]):
-        claim(cluster, "narrow", "first-request", ["first", "second"])
-        create_pod(cluster, "narrow", show, request="second")
-        for name in "one", "two":
-            claim(cluster, name, "first-device")
-            create_pod(cluster, name, {})
-        for name in "one", "two":
-            cluster.wait_for_running(name)
-            assert claims.environment(cluster, name)["STUB_dev_0"] == "dev-0"
-        assert claims.allocated(cluster, "one") != claims.allocated(cluster, "two")
-        assert ending(cluster, "narrow") == "none\n"
+def prepared_claims_that_fail_the_check_fail_real_pods(cluster):
+    claim(cluster, "narrow", "first-request", ["first", "second"])
+    create_pod(cluster, "narrow", running("env | grep STUB_ || echo none"), request="second")
+    for name in "left", "right":
+        claim(cluster, name, "first-device")
+        create_pod(cluster, name, {})
+    for name in "left", "right":
+        cluster.wait_for_running(name)
+        assert claims.environment(cluster, name)["STUB_dev_0"] == "dev-0"
+    assert claims.allocated(cluster, "left") != claims.allocated(cluster, "right")
+    assert ending(cluster, "narrow") == "none\n"
+
+
+def test_each_verdict_holds_for_real_pods(cluster):
+    """The cases mostly wait, so they run at once."""
+    cases = (
+        two_pods_share_the_first_device_and_a_container_cannot_start_again,
+        answers_that_fail_the_check_fail_real_pods,
+        a_first_process_without_a_handler_uses_its_whole_grace_period,
+        prepared_claims_that_fail_the_check_fail_real_pods,
+    )
+    with dra_drivers(cluster, ["first-request", "first-device"]), ThreadPoolExecutor(len(cases)) as pool:
+        futures = [pool.submit(case, cluster) for case in cases]
+    if errors := [error for future in futures if (error := future.exception())]:
+        raise BaseExceptionGroup("not as the check says", errors)

@@ -32,9 +32,12 @@ def are_made_for_sharing(nodes: Collection[str]) -> bool:
 
 def says_shared(subject: str, nodes: Collection[str]) -> bool:
     """Whether a resource or driver is for sharing, by its name without the vendor's domain, or by its nodes."""
-    name = subject.partition("/")[2] or subject.partition(".")[0]
-    is_one_node = any(_plain(name) == _plain(basename(node)) for node in nodes)
-    return are_made_for_sharing(nodes) or is_one_node or bool(_SAYS_SHARED.search(name))
+    return are_made_for_sharing(nodes) or bool(_SAYS_SHARED.search(_own_name(subject)))
+
+
+def is_named_after(subject: str, host_paths: Collection[str]) -> bool:
+    """As example.com/video0 is. A path in a container says nothing, since any device may be put there."""
+    return any(_plain(_own_name(subject)) == _plain(basename(path)) for path in host_paths)
 
 
 def are_replicas(ids: Collection[str], nodes: Collection[str], values: Collection[str]) -> bool:
@@ -67,6 +70,10 @@ def is_one_of_several(nodes: Collection[str], values: Collection[str]) -> bool:
 
 def has_word(text: str, word: str) -> bool:
     return bool(word.strip("0123456789")) and bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", text))
+
+
+def _own_name(subject: str) -> str:
+    return subject.partition("/")[2] or subject.partition(".")[0]
 
 
 def _plain(name: str) -> str:

@@ -124,8 +124,10 @@ class Answers:
     @property
     def _is_on_purpose(self) -> bool:
         common = self._common
-        return naming.says_shared(self.subject, common.nodes) or naming.are_replicas(
-            self.by_id, common.nodes, common.values
+        return (
+            naming.says_shared(self.subject, common.nodes)
+            or naming.is_named_after(self.subject, common.nodes)
+            or naming.are_replicas(self.by_id, common.nodes, common.values)
         )
 
     def _alike(self, view: Callable[[Contents], Contents]) -> list[tuple[list[str], Contents]]:

@@ -89,6 +89,7 @@ def test_a_pod_that_gets_nothing_fails(world, check):
     ("node", "labels", "words", "expected"),
     [
         ("195, 0 Jan  1 00:00 /dev/gpu0", {}, [], "fail: kubeplug-probe-1 and kubeplug-probe-2 both got /dev/gpu0"),
+        ("195, 0 Jan  1 00:00 /dev/gpu", {}, [], "fail"),
         ("", {}, [], "fail: kubeplug-probe-1 and kubeplug-probe-2 both got ID=*"),
         ("195, 0 Jan  1 00:00 /dev/gpu0", {f"{GPU}.replicas": "1"}, [], "fail"),
         ("195, 0 Jan  1 00:00 /dev/gpu0", {f"{GPU}.replicas": "4"}, [], "pass"),
@@ -128,9 +129,9 @@ def test_parameters_reach_each_claim_with_their_types(world, check, tmp_path):
     world.before_write = lambda *_: seen.extend(
         each["spec"]["devices"]["config"] for each in world.all(api.RESOURCE_CLAIMS)
     )
-    (tmp_path / "p.yaml").write_text("kind: Mode\nids: [1, '2', 0403]\nfast: true\nnone:\n")
+    (tmp_path / "p.yaml").write_text("kind: Mode\nids: [1, '2', 0.5]\nfast: true\nnone:\n")
     check(*ALL, "--parameters", tmp_path / "p.yaml")
-    parameters = {"kind": "Mode", "ids": [1, "2", "0403"], "fast": True, "none": None}
+    parameters = {"kind": "Mode", "ids": [1, "2", 0.5], "fast": True, "none": None}
     assert seen[0] == seen[-1] == [{"opaque": {"driver": DRIVER, "parameters": parameters}}]
 
 

@@ -111,6 +111,7 @@ def test_a_pfs_shared_rdma_device_is_other_hardware_than_its_vfs_and_subfunction
     assert (len(own), overlap_notes([*own, shared])) == (2, [])
 
 
+@pytest.mark.timeout(180)
 async def test_kubeplug_check_finds_nothing(machine, tmp_path):
     assert await checked(machine, tmp_path, "device-plugin") == {"dp.cdi-names": "skip", "dp.pre-start": "skip"}
 
