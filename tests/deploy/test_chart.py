@@ -119,6 +119,8 @@ def test_run_reads_every_variable_that_the_chart_sets():
         ("config: {version: v1}", True),
         ("{privileged: false, config: {drivers: nvidia}}", False),
         ("config: {drivers: ['fpga:Fpga']}", False),
+        ("config: {api: dra, drivers: intel}", True),
+        ("config: {drivers: [intel, {use: intel-npu, api: dra}]}", False),
         ("privileged: true", True),
         ("securityContext: {privileged: true}", True),
     ],

@@ -50,7 +50,7 @@ cdiDirectory: /var/run/cdi # One of the container runtime's cdi_spec_dirs.
 mountCdiDirectory: false
 hostPaths: [] # Those that the config's paths need besides /dev and /sys. Mounted read-only.
 
-# Unset, the pods are privileged only for the drivers nvidia and amd.
+# Unset, the pods are privileged only for the drivers nvidia and amd, and for intel under DRA.
 privileged:
 
 # These apply only if a driver is, or was, served through DRA.

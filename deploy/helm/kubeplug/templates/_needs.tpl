@@ -4,6 +4,7 @@ and no other value says these things. The chart's tests compare the two. Every o
   devicePlugin, dra        the APIs that the config uses
   host, nvidia, intel...   the built-in drivers in use, former ones too
   seesHost                 some driver reads the node's /dev and /sys
+  opensDevices             a driver needs a privileged pod
   driverCdi                a driver writes CDI specs of its own, under the host root
   custom                   a driver is not built in, so the chart knows neither its name nor its resources
   customWithoutClass       such a driver uses DRA, and no value names its resources or its classes
@@ -32,6 +33,7 @@ and no other value says these things. The chart's tests compare the two. Every o
   {{- if eq .use "host" }}{{ include "kubeplug.requireVisiblePaths" (list .options $.Values.hostPaths $.ConfigKey) }}{{ end -}}
   {{- if and (eq .use "host") (include "kubeplug.setsOwnership" .options) }}{{ $_ := set $needs "cdi" true }}{{ end -}}
   {{- if and $builtIn (include "kubeplug.isOn" .options.nonroot) }}{{ $_ := set $needs "cdi" true }}{{ end -}}
+  {{- if and (eq .use "intel") (eq $api "dra") }}{{ $_ := set $needs "opensDevices" true }}{{ end -}}
   {{- $restoresSpecs := and (eq .use "intel") (include "kubeplug.isOn" (dig "restorecdispecs" true .options | toString | replace "<nil>" "true")) -}}
   {{- if or $restoresSpecs (and $builtIn (include "kubeplug.isOn" .options.usecdi)) }}{{ $_ := set $needs "driverCdi" true }}{{ end -}}
   {{- if and (eq $api "dra") $builtIn -}}
@@ -54,6 +56,7 @@ and no other value says these things. The chart's tests compare the two. Every o
   {{- end -}}
 {{- end -}}
 {{- $_ := set $needs "formerDrivers" $former -}}
+{{- if or $needs.nvidia $needs.amd }}{{ $_ := set $needs "opensDevices" true }}{{ end -}}
 {{- $_ := set $needs "seesHost" (pick $needs "host" "nvidia" "intel" "intel-npu" "amd" "sriov" "rdma" "custom" | empty | not) -}}
 {{- /* Sorted, so that a driver which becomes a former one does not change the pod. */ -}}
 {{- $_ := set $needs "draDrivers" (concat $needs.draDrivers $former | sortAlpha) -}}

@@ -96,7 +96,7 @@ Always directories, never sockets: the kubelet makes its sockets anew at each st
 {{- define "kubeplug.securityContext" -}}
 {{- $needs := .Needs -}}
 {{- $own := dict "runAsUser" 0 "readOnlyRootFilesystem" true "privileged" true -}}
-{{- if not (kindIs "bool" .Values.privileged | ternary .Values.privileged (or $needs.nvidia $needs.amd (.Values.securityContext).privileged)) -}}
+{{- if not (kindIs "bool" .Values.privileged | ternary .Values.privileged (or $needs.opensDevices (.Values.securityContext).privileged)) -}}
   {{- $_ := set $own "privileged" false -}}
   {{- $_ := set $own "allowPrivilegeEscalation" false -}}
   {{- $_ := set $own "capabilities" (dict "drop" (list "ALL")) -}}
