@@ -107,6 +107,7 @@ class _Device(Struct, omit_defaults=True):
     health_timeout: float | None = None
     hardware: list[str] = []
     hotplug: bool = False
+    watches: bool = False
 
 
 class StoredDevice(Struct, omit_defaults=True, dict=True):
