@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from kubeplug import KubeplugError
-from kubeplug.drivers.net import Poller
+from kubeplug.drivers.polling import Poller
 from tests.drivers.amd.findings import GPU, Findings, discover, driver_on, nodes_of, shared
 from tests.drivers.amd.machines import APU, KFD, MI210, MI300X, RADEON
 

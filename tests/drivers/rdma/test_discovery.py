@@ -3,7 +3,7 @@
 import pytest
 
 from kubeplug import Api, Device, Health, Note
-from kubeplug.drivers.net import Poller
+from kubeplug.drivers.polling import Poller
 from tests.drivers.rdma.cards import IB, INTEL, MELLANOX, ROCE, add_card, entry, nodes, rdma
 
 

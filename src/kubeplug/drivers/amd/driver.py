@@ -13,7 +13,7 @@ from kubeplug.drivers.amd.labels import labels
 from kubeplug.drivers.amd.models import ProductNames
 from kubeplug.drivers.amd.options import RESOURCE, AmdOptions, GpuConfig
 from kubeplug.drivers.drm import CardWatch
-from kubeplug.drivers.net import Poller
+from kubeplug.drivers.polling import Poller
 
 DEFAULT_PULSE = 10
 

@@ -4,7 +4,8 @@ from contextlib import aclosing
 
 import pytest
 
-from kubeplug.drivers.net import Poller, polling
+from kubeplug.drivers import polling
+from kubeplug.drivers.polling import Poller
 from kubeplug.testing import Machine
 
 
