@@ -62,7 +62,9 @@ class YamlNode:
 
     def require_mapping(self, path: str) -> "dict[str, YamlNode]":
         if isinstance(self.value, str | list):
-            raise self.mismatch(path, "expected a mapping of 'key: value' lines")
+            flags = (re.match(r"--?(\w[-\w]{0,60})=([-\w.,]{1,60})\Z", str(item.value)) for item in self.as_list)
+            example = next((f" such as '{flag[1]}: {flag[2]}'" for flag in flags if flag), "")
+            raise self.mismatch(path, f"expected a mapping of 'key: value' lines{example}")
         return self.entries
 
     def error(self, path: str, problem: str) -> ConfigError:

@@ -34,6 +34,7 @@ def test_flags_and_the_operators_fields_are_the_same_options(configure):
     ("options", "message"),
     [
         ("bypath: bogus", "bypath.*single"),
+        ("[-enable-monitoring, -shared-dev-num=4]", "lines such as 'shared-dev-num: 4', found a list"),
         ("monitoringMode: both", "monitoringMode.*split"),
         ("sharedDevNum: 1000000", "sharedDevNum"),
         ("sharedDevNumber: 2", "did you mean 'sharedDevNum'"),
