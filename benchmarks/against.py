@@ -111,6 +111,8 @@ def compare(name, benchmarks, turns, quick):
                 worse += [f"{benchmark}: {row[0]}" for row in rows if row[-1] == "WORSE"]
             elif quick:
                 print("left out by --quick")
+            elif not (old.tree / "benchmarks" / f"{benchmark}.py").exists():
+                print(f"left out, since {name} does not have it")
             else:  # One pass takes minutes, so each side runs its own benchmark once, for the reader to compare.
                 for label, revision in (name, old), ("today", TODAY):
                     print(f"-- {label}", flush=True)
