@@ -122,7 +122,7 @@ def test_it_needs_no_host_root_and_calls_no_hook(tmp_path):
 
 
 def test_only_serving_needs_the_nvidia_extra(tmp_path, monkeypatch):
-    (tmp_path / "pynvml.py").write_text("raise ImportError")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['pynvml'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     checked, listed = (
         subprocess.run([*KUBEPLUG, command, "--driver=nvidia"], capture_output=True, text=True, check=False)
