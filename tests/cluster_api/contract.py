@@ -17,9 +17,9 @@ from kubeplug.cluster.api import (
     NotFound,
     slices_of,
 )
-from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.scheduler import Scheduler, results_of
 from kubeplug.plugin.dra.slices.features import ServerFeatures, probe
+from kubeplug.scheduling.claims import Request, Unschedulable
 
 DRIVER = "contract.example.com"
 

@@ -100,7 +100,7 @@ spec:
         ("{name: mine, request", "{name: yours, request", "'yours' is not in spec.resourceClaims, which has mine"),
         ("request: gpu", "request: tpu", "no request 'tpu'; it has gpu"),
         ("kind: ResourceClaimTemplate", "apiVersion: resource.k8s.io/v1", "pod.yaml:3: kind: missing"),
-        ("kind: Pod", "kind: Service", "expected Pod"),
+        ("kind: Pod", "kind: CronJob", "expected Pod"),
         ("# A comment", "---\n" * 100, "limit of 64 documents"),
     ],
 )

@@ -48,6 +48,10 @@ _VERDICTS = {
         "[1, 2, 2].indexOf(2) == 1 && [1, 2, 2].lastIndexOf(2) == 2 && [1].indexOf(5) == -1",
         "sets.contains([1, 2], [OWN.index]) && sets.intersects(['a'], ['a']) && !sets.equivalent([1], [2])",
         "OWN.exists(name, name.startsWith('ind')) && [4, 5].all(place, item, item == place + 4)",
+        "OWN.transformMap(k, v, k == 'v', v)['v'].major() == 1",
+        "OWN.transformMapEntry(k, v, {k + 'x': v}).indexx == 2",
+        "OWN.v in [semver('1.10.0-rc.2')] && [{'x': 1}].all(i, device, device.x == 1)",
+        "[OWN.index].max() == 2 && [1u, 2u].sum() == 3u && [].sum() == 0",
     ],
     False: [
         "OWN.model == 'H100'",
@@ -66,6 +70,8 @@ _VERDICTS = {
         "OWN.v.compareTo(quantity('1')) == 0",
     ],
     "no such key: modle": ["OWN.modle == 'A100'", "!(OWN['modle'] == 1)", "device.attributes['none'].modle == 1"],
+    "hash of unhashable type": ["OWN.v in ['1.10.0', '2.0.0']", "!(OWN.v in [1])"],
+    "integer overflow": ["[9223372036854775807, 1].sum() > 0"],
     "no such key: memory": ["OWN.memory == 1"],
     "could not be converted to bool": ["OWN.index"],
     "cannot convert value to integer": ["quantity('1.5').asInteger() == 1"],
@@ -74,6 +80,16 @@ _VERDICTS = {
         "OWN.index = 2",
         "OWN.on and true",
         "device.drivr == 'a'",
+        "device['driver'] == 'a'",
+        "device.?drivr.hasValue()",
+        "'driver' in device",
+        "size(device) == 4",
+        "['a', 'b'].sum() == 'ab'",
+        "[semver('1.0.0')].max().major() == 1",
+        "[SIZE.memory].isSorted()",
+        "{'a': 1, 'b': 'x'}.size() == 2",
+        "OWN.in == 1",
+        "OWN.index == 9223372036854775808",
         "device.driver == 1",
         "device.driver",
         "SIZE.memory > 5",
@@ -92,4 +108,4 @@ VERDICTS = {
 
 
 def without_cel(monkeypatch):
-    monkeypatch.setattr(selectors, "_HAS_CEL", False)
+    monkeypatch.setattr(selectors, "_library_loads", lambda: False)

@@ -62,6 +62,21 @@ def test_a_selector_that_fails_keeps_the_pod_pending(node, monkeypatch, has_extr
     assert node.admit(manifests(asking(f"{OWN}.index == 2"))).device_ids == ["card-2"]
 
 
+@pytest.mark.parametrize(
+    ("asked", "finds"),
+    [
+        (Request(capacity={"memroy": 1}), "4 without the capacity memroy"),
+        (Request(attributes={"numa": True}), "no device that matches"),
+        (Request(device_class="k", class_selectors=["false"]), "no device of the class k"),
+    ],
+)
+def test_a_pending_pod_says_why_no_device_will_do(node, asked, finds):
+    node.serve(Cards, "dra")
+    node.apply({"kind": "DeviceClass", "metadata": {"name": "k"}})
+    with pytest.raises(PodError, match=f"needs 1, and finds {finds}$"):
+        node.admit(asked)
+
+
 def test_without_the_extra_another_selector_names_it(node, monkeypatch):
     without_cel(monkeypatch)
     with pytest.raises(ConfigError, match=r"selectors\[0\].cel.expression: .*kubeplug\[cel\]"):
@@ -76,12 +91,15 @@ def test_without_the_extra_another_selector_names_it(node, monkeypatch):
         ([Request(allocation_mode="all")], "allocation_mode"),
         ([Request(allocation_mode="All", count=2)], "leave out one"),
         ([Request(tolerations=[{"efect": "NoExecute"}])], "efect: unknown key"),
+        ([Request(tolerations=[""])], "key: not a taint's key"),
+        ([Request(tolerations=["a.io/b:NoSchedule"])], "key: not a taint's key"),
+        ([Request(tolerations=[{"key": "a", "value": "a b"}])], "value: expected a label's value"),
         ([Request(), Constraint(match_attribute="numa")], "with its domain"),
         ([Request(), Constraint(match_attribute=NUMA, requests="device")], "Expected `array`"),
         ([Request(), Constraint(match_attribute=NUMA, requests=["gpu"])], "no request 'gpu'; it has device"),
         ([Constraint(match_attribute=NUMA)], "add a Request"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_mistake_in_python_is_named(node, pod, complaint):
     with pytest.raises(ConfigError, match=complaint):

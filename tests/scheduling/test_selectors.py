@@ -75,3 +75,10 @@ with SyncNode() as node:
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert printed.stdout.split() == ["False", "False", "True"], printed.stderr
+
+
+def test_an_extra_that_cannot_be_loaded_counts_as_missing(tmp_path):
+    (tmp_path / "cel_expr_python.py").write_text("raise ImportError('libstdc++.so.6: cannot open it')")
+    program = "from kubeplug.scheduling.selectors import check; check('device.driver == \"a\"'); check('1 < 2')"
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False, cwd=tmp_path)
+    assert "kubeplug[cel]" in printed.stderr.splitlines()[-1]

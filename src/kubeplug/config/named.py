@@ -8,7 +8,7 @@ from pathlib import Path
 from kubeplug.config.document import parse_document
 from kubeplug.config.settings import Flags
 from kubeplug.errors import ConfigError
-from kubeplug.model.names import DNS_SUBDOMAIN, QUALIFIED_NAME
+from kubeplug.model.names import QUALIFIED_NAME, is_label_key
 from kubeplug.model.text import name_some
 
 DEFAULT_LABEL = "nvidia.com/device-plugin.config"
@@ -27,8 +27,7 @@ class NamedConfigs:
     fallbacks: Sequence[str] = ("named", "single")
 
     def __post_init__(self) -> None:
-        domain, slash, name = self.label.rpartition("/")
-        if not QUALIFIED_NAME.fullmatch(name) or (slash and not DNS_SUBDOMAIN.fullmatch(domain)):
+        if not is_label_key(self.label):
             raise ConfigError(f"--config-label: {self.label[:80]!r} is no label's name; give one like {DEFAULT_LABEL}")
         if unknown := [each for each in self.fallbacks if each not in FALLBACKS]:
             raise ConfigError(f"--config-fallbacks: {unknown[0][:80]!r} is unknown; use {', '.join(FALLBACKS)}")

@@ -18,6 +18,12 @@ _CDI_NAME = re.compile(rf"{_CDI_PART}/{_CDI_PART}=[A-Za-z0-9]([-\w.:]*[A-Za-z0-9
 _LONGEST_RESOURCE_DOMAIN = 253 - len("requests.")
 
 
+def is_label_key(key: str) -> bool:
+    """The rule for the keys of labels and of taints."""
+    domain, slash, name = key.rpartition("/")
+    return bool(QUALIFIED_NAME.fullmatch(name) and (not slash or DNS_SUBDOMAIN.fullmatch(domain)))
+
+
 def domain_problem(domain: str, longest: int = _LONGEST_RESOURCE_DOMAIN) -> str | None:
     """Checks the part of a resource name before the slash, or a driver's name."""
     if len(domain) > longest:

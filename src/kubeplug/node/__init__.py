@@ -1,6 +1,5 @@
 """The kubelet's side of the sockets, in a process that needs no cluster and no root."""
 
-from kubeplug.node.controlplane.allocation import Constraint, Request, Unschedulable
 from kubeplug.node.node import Node, WaitTimeout
 from kubeplug.node.pods import (
     ClaimUse,
@@ -16,6 +15,7 @@ from kubeplug.node.pods import (
 )
 from kubeplug.node.releases import Timers
 from kubeplug.node.timeline import Call, Event
+from kubeplug.scheduling.claims import Constraint, Request, Unschedulable
 
 __all__ = [
     "Call",

@@ -17,7 +17,6 @@ from kubeplug.model.device_class import DeviceClass
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some
 from kubeplug.node.context import Context
-from kubeplug.node.controlplane.allocation import Constraint, PublishedDevice, Request
 from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.controller import ControlPlane, run_control_plane
 from kubeplug.node.controlplane.podobjects import pod_object, with_named_claims
@@ -37,6 +36,8 @@ from kubeplug.node.pods import BY_CLASS, DEFAULT_NAMESPACE, ClaimSpec, Phase, Po
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Call, Event, Timeline
+from kubeplug.scheduling.claims import Constraint, Request
+from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.system.locks import FileLock
 from kubeplug.system.tasks import OpenBlock, hold
 

@@ -202,7 +202,9 @@ def _main(option: Option) -> str:
 
 def _findings(option: Option) -> str:
     counts = {"free": len(option.uses), **option.obstacles}
-    found = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or "no device that matches"
+    name = option.request.device_class
+    none = f"no device of the class {name}" if name and option.is_class_empty else "no device that matches"
+    found = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or none
     notes = [f"`{shortened(text)}` rules out {name_some(names, 3)}" for text, names in option.ruled_out.items()]
     notes += [failure.message for failure in option.failures[:1]]
     needs = "all" if option.wants_all else f"{option.count:,}"

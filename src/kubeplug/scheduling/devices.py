@@ -41,6 +41,11 @@ class PublishedDevice:
             yield domain or self.driver, name, entry
 
 
+def is_same(left: object, right: object) -> bool:
+    """In Python, but not in Kubernetes or CEL, true equals 1."""
+    return left == right and isinstance(left, bool) == isinstance(right, bool)
+
+
 def current_pools(specs: Iterable[Object]) -> Iterator[list[Object]]:
     """Groups slices' specs by pool, and leaves out all but each pool's newest generation."""
     pools: defaultdict[tuple[str, str], list[Object]] = defaultdict(list)

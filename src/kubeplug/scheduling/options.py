@@ -5,10 +5,10 @@ from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from kubeplug.model.dra_names import RESOURCE_ATTRIBUTE, resource_attribute
-from kubeplug.model.text import truncated
+from kubeplug.model.text import printable, truncated
 from kubeplug.scheduling import selectors
 from kubeplug.scheduling.claims import Request
-from kubeplug.scheduling.devices import PublishedDevice
+from kubeplug.scheduling.devices import PublishedDevice, is_same
 from kubeplug.scheduling.taints import untolerated, written_out
 from kubeplug.scheduling.usage import IN_USE, UNCOUNTABLE, Usage, Use
 
@@ -39,6 +39,8 @@ class Option:
     """How many of the devices that it selects are out of reach, by the reason."""
     ruled_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The names of its class's devices, by the first of its own selectors that each does not meet."""
+    is_class_empty: bool = False
+    """Whether its class's selectors rule out every device that they were tried on."""
     is_blocked: bool = False
     """Whether it asks for all, and one of them is out of reach."""
 
@@ -81,6 +83,8 @@ class Survey:
                 self._consider(option, device, bool(untolerated(device.body.get("taints", ()), tolerations)))
             elif verdict >= len(request.class_selectors):
                 option.ruled_out[texts[verdict]].append(device.body["name"])
+        of_class = range(len(request.class_selectors))
+        option.is_class_empty = bool(verdicts) and all(verdict in of_class for verdict in verdicts.values())
         return option
 
     def _consider(self, option: Option, device: PublishedDevice, is_tainted: bool) -> None:
@@ -90,7 +94,8 @@ class Survey:
             option.obstacles[UNCOUNTABLE] += 1
             return
         if use is None:
-            option.obstacles["too small"] += 1
+            lacking = option.request.capacity.keys() - device.body.get("capacity", {}).keys()
+            option.obstacles[f"without the capacity {printable(min(lacking)[:100])}" if lacking else "too small"] += 1
         elif obstacle := "tainted" if is_tainted else self._usage.obstacle(use):
             option.obstacles[obstacle] += 1
             # To Kubernetes, a device without the capacity is not one of "all".
@@ -108,7 +113,7 @@ def _has_values(request: Request, device: PublishedDevice) -> bool:
         request.driver in (None, device.driver)
         and request.device in (None, device.body["name"])
         and (not request.resource or device.attribute(RESOURCE_ATTRIBUTE) == resource_attribute(request.resource))
-        and all(device.attribute(name) == value for name, value in request.attributes.items())
+        and all(is_same(device.attribute(name), value) for name, value in request.attributes.items())
     )
 
 

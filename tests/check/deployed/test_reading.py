@@ -118,7 +118,7 @@ def test_classes(world, check, bodies, words, expected):
 
 
 def test_without_the_extra_a_class_that_cannot_be_read_is_not_judged(world, check, monkeypatch):
-    monkeypatch.setattr("kubeplug.scheduling.selectors._HAS_CEL", False)
+    monkeypatch.setattr("kubeplug.scheduling.selectors._library_loads", lambda: False)
     world.objects += [NO_NODE, devices(device()), device_class(selectors=LISTED)]
     assert check()["classes"].startswith(
         "skip: not judged, as reading the selectors of gpu.example.com takes the extra"

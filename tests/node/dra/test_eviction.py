@@ -101,3 +101,9 @@ async def test_a_node_takes_its_rules_with_it(root):
 async def test_a_release_without_taints_refuses_a_rule(rig):
     with pytest.raises(ConfigError, match=r"1\.32 has no DeviceTaintRule"):
         await (await rig.start("1.32")).apply(rule("all"))
+
+
+async def test_a_toleration_that_names_no_effect_is_told_what_it_lacks(node):
+    await node.apply(rule("all"))
+    with pytest.raises(PodError, match="which the request one tolerates only for scheduling; add effect: NoExecute"):
+        await node.admit([claim("c", CLASS, tolerations=[{"operator": "Exists"}]), pod("p", claim="c")])

@@ -1,5 +1,7 @@
 """Files of Pods and what they need, with the simulated driver."""
 
+import json
+
 import pytest
 import yaml
 
@@ -198,7 +200,7 @@ def test_a_taints_time_is_sent_as_an_api_server_takes_it(written):
     [
         ([pod("a"), pod("a")], "the Pod a is there twice"),
         ([claim("c", CLASS), in_namespace("default", claim("c", CLASS))[1]], "the ResourceClaim c is there twice"),
-        ([{"kind": "Service"}], "found 'Service'; this node also takes"),
+        ([{"kind": "CronJob"}], "found 'CronJob'; this node also takes"),
         ([deployment("d", -1)], "spec.replicas: expected 0 or more"),
         ([deployment("d", 10**9)], "limit of 256 pods"),
         ([deployment("d", 200), deployment("e", 200)], "limit of 256 pods"),
@@ -216,3 +218,24 @@ def test_a_taints_time_is_sent_as_an_api_server_takes_it(written):
 def test_a_mistake_is_named_with_its_line(documents, complaint):
     with pytest.raises(ConfigError, match=rf"^all\.yaml:\d+: .*{complaint}"):
         parse_manifests(yaml.safe_dump_all(documents).encode(), "all.yaml")
+
+
+def test_objects_that_have_no_bearing_on_devices_are_passed_over(gpus):
+    others = [document(kind, "app", {}, "v1") for kind in ("ConfigMap", "Service", "ServiceAccount", "RoleBinding")]
+    assert numbers(gpus.apply([*others, template("t", CLASS), deployment("app", 2)])) == ["0", "1"]
+    gpus.remove([*others, deployment("app", 2)])
+    assert gpus.pods == []
+
+
+def test_json_on_one_line_is_a_manifest(gpus):
+    assert numbers([gpus.admit(json.dumps(pod("p", limits={GPU: 1})))]) == ["0"]
+
+
+def test_a_class_that_is_mended_reaches_the_pod_that_waits_and_not_the_one_that_runs(gpus):
+    assert numbers(gpus.apply([device_class("k", "gpu.exmaple.com"), template("t", "k"), pod("p", template="t")])) == [
+        "Pending"
+    ]
+    gpus.apply(device_class("k", CLASS))
+    gpus.wait_for(lambda: numbers(gpus.pods) == ["0"], timeout=5)
+    assert numbers(gpus.apply([device_class("k", "gone.example.com"), pod("q", template="t")])) == ["Pending"]
+    assert numbers(gpus.pods) == ["0", "Pending"]

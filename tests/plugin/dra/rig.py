@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from kubeplug import Api
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES
-from kubeplug.node.controlplane.allocation import Request, published_devices
 from kubeplug.node.controlplane.apiserver import MemoryCluster
 from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.plugin.timers import Timers
+from kubeplug.scheduling.claims import Request
+from kubeplug.scheduling.devices import published_devices
 from kubeplug.system.tasks import background
 from kubeplug.wire import dra_methods, methods
 from kubeplug.wire.client import dial

@@ -9,8 +9,8 @@ from kubeplug import Capacity, CounterSet, Edits, Health, Taint, Version
 from kubeplug.cluster.api import EVENTS, NODES, RESOURCE_SLICES, Unavailable, slices_of
 from kubeplug.model.dra_names import dns_label
 from kubeplug.model.names import DNS_LABEL
-from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.validation import Features
+from kubeplug.scheduling.claims import Request, Unschedulable
 from kubeplug.wire.client import dial
 from tests.plugin.dra.rig import DRIVER, NODE, Hooked, Peer
 from tests.support.clock import pass_time

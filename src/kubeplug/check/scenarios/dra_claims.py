@@ -13,10 +13,11 @@ from kubeplug.cluster.api import RESOURCE_CLAIMS, Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
-from kubeplug.node.controlplane.allocation import PublishedDevice, Request, Unschedulable
 from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.node.kubelet.dramanager.endpoint import claims_request
+from kubeplug.scheduling.claims import Request, Unschedulable
+from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.wire import dra_methods
 from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
 

@@ -9,8 +9,8 @@ from kubeplug.check.scenarios.start import CLOSE_TO_LIMIT, missed_for_load, plug
 from kubeplug.cluster.api import Object
 from kubeplug.model.names import domain_problem
 from kubeplug.model.text import counted
-from kubeplug.node.controlplane.allocation import current_pools
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
+from kubeplug.scheduling.devices import current_pools
 from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.rpc import RpcError, Status

@@ -9,7 +9,6 @@ from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, ApiError, Conflict, For
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
-from kubeplug.node.controlplane.allocation import Request, Unschedulable
 from kubeplug.node.controlplane.classes import narrowed
 from kubeplug.node.controlplane.eviction import Evictor
 from kubeplug.node.controlplane.library import Library
@@ -19,6 +18,7 @@ from kubeplug.node.controlplane.taintrules import TaintRules
 from kubeplug.node.objects import CLAIM, Manifests
 from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, PodClaim, PodSpec, Rejection
 from kubeplug.node.runtime.containers import PodRecord
+from kubeplug.scheduling.claims import Request, Unschedulable
 from kubeplug.system.latest import Signal
 from kubeplug.system.tasks import Spawn, background, first_of
 
@@ -30,7 +30,7 @@ Evict = Callable[[PodRecord], None]
 class ControlPlane:
     def __init__(self, context: Context, spawn: Spawn, pods: dict[str, PodRecord], evict: Evict) -> None:
         self._context, self._cluster, self._spawn, self._pods = context, context.cluster, spawn, pods
-        self.scheduler = Scheduler(context.cluster, context.node_name)
+        self.scheduler = Scheduler(context.cluster, context.node_name, self._with_class)
         self.library = Library()
         self.rules = TaintRules(context.cluster, context.slices, context.timeline)
         self.evictor = Evictor(context, pods, evict)
@@ -74,7 +74,9 @@ class ControlPlane:
             self._namespaces[name] = labels
 
     async def create_claim(self, name: str, spec: ClaimSpec, namespace: str, pod: Object | None = None) -> Claim:
-        requests = [self._with_class(each, spec.classes.get(each.name) or each.device_class) for each in spec.requests]
+        requests = [replace(one, device_class=spec.classes.get(one.name, one.device_class)) for one in spec.requests]
+        for request in requests:
+            self._with_class(request)  # A class that is unknown is refused at once.
         await self._store_namespace(namespace)
         metadata = generated_claim_metadata(pod, name) if pod else {}
         claim = await self.scheduler.create_claim(
@@ -216,8 +218,8 @@ class ControlPlane:
             if is_reserved_for(found, pod.uid):
                 await self.scheduler.unreserve(claim.claim_name, pod.uid, namespace=pod.namespace)
 
-    def _with_class(self, request: Request, name: str | None) -> Request:
-        if not name:
+    def _with_class(self, request: Request) -> Request:
+        if not (name := request.device_class):
             return request
         slices = self._context.slices
         if (selector := slices.class_selector(name)) is None:

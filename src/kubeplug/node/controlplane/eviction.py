@@ -13,7 +13,7 @@ from kubeplug.node.context import Context
 from kubeplug.node.pods import EVICTED, Rejection
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.scheduling.devices import DeviceKey, current_pools
-from kubeplug.scheduling.taints import rule_selects, tolerated_for
+from kubeplug.scheduling.taints import rule_selects, tolerated_for, untolerated
 
 _LONGEST_WAIT = 86400.0
 
@@ -60,8 +60,13 @@ class Evictor:
             device = result["driver"], result["pool"], result["device"]
             by_rules = (taint for rule, taint in self._of_rules if rule_selects(rule, device))
             for taint in (*self._of_slices.get(device, ()), *by_rules):
-                seconds = tolerated_for(result.get("tolerations", ()), taint.body)
-                verdict = "does not tolerate" if seconds is None else f"tolerates for {seconds:g} s"
+                tolerations = result.get("tolerations", ())
+                if (seconds := tolerated_for(tolerations, taint.body)) is not None:
+                    verdict = f"tolerates for {seconds:g} s"
+                elif untolerated([taint.body], tolerations):
+                    verdict = "does not tolerate"
+                else:
+                    verdict = "tolerates only for scheduling; add effect: NoExecute"
                 yield (
                     taint.since + (seconds or 0) * self._context.timers.toleration_second,
                     f"{device[2]} has the taint {taint.body['key']}:NoExecute from {taint.origin}, "

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from kubeplug.cluster.api import NAMESPACES, PODS, Cluster, Conflict, NotFound, Object
 from kubeplug.model.dra_names import dns_label
-from kubeplug.node.controlplane.allocation import Request
 from kubeplug.node.controlplane.extended import shares
 from kubeplug.node.pods import UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
+from kubeplug.scheduling.claims import Request
 
 _IMAGE = "registry.invalid/never-pulled"
 

@@ -41,9 +41,11 @@ _MOST_CONSUMERS = 256
 class Scheduler:
     """Serves one node. It remembers the claims that it created, since their classes need not be on the server."""
 
-    def __init__(self, cluster: Cluster, node: str) -> None:
+    def __init__(self, cluster: Cluster, node: str, with_class: Callable[[Request], Request] = replace) -> None:
+        """`with_class` adds to a request of such a claim what its class says at the time."""
         self.cluster = cluster
         self.node = node
+        self._with_class = with_class
         self._created: dict[str, DeviceClaim] = {}
         self._one_at_a_time = asyncio.Lock()
 
@@ -134,7 +136,7 @@ class Scheduler:
                     return [await self.cluster.update_status(RESOURCE_CLAIMS, claim) for claim in claims]
 
     async def _allocate(self, claims: Sequence[Object]) -> None:
-        wanted = [self._created.get(claim["metadata"]["uid"]) or await self._made_elsewhere(claim) for claim in claims]
+        wanted = [await self._wanted(claim) for claim in claims]
         taken = [result for other in (await self.cluster.list(RESOURCE_CLAIMS)).items for result in results_of(other)]
         rules = await self._taint_rules()
         slices = (await self.cluster.list(RESOURCE_SLICES, fields=slices_of(self.node))).items
@@ -147,7 +149,9 @@ class Scheduler:
                 "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [here]}]},
             }
 
-    async def _made_elsewhere(self, claim: Object) -> DeviceClaim:
+    async def _wanted(self, claim: Object) -> DeviceClaim:
+        if own := self._created.get(claim["metadata"]["uid"]):
+            return replace(own, requests=tuple(map(self._with_class, own.requests)))
         classes = {each["metadata"]["name"]: each["spec"] for each in (await self.cluster.list(DEVICE_CLASSES)).items}
         return stored_claim(claim["metadata"]["name"], claim["spec"], classes)
 

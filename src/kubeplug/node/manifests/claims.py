@@ -9,7 +9,7 @@ import msgspec
 
 from kubeplug.errors import ConfigError
 from kubeplug.model.device_class import DeviceClass
-from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, resource_name_problem
+from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, is_label_key, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.manifests.sections import Section
 from kubeplug.node.pods import ClaimSpec
@@ -27,6 +27,7 @@ _MOST_TOLERATIONS = 16
 _MOST_BYTES = 10 * 1024  # Of an expression, and of parameters.
 
 _TOLERATION_KEYS = {"key": str, "operator": str, "value": str, "effect": str, "tolerationSeconds": int}
+_NO_TAINT_KEY = "not a taint's key; write it as in example.com/unhealthy"
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
 
 
@@ -86,6 +87,8 @@ def check_request(request: Request) -> None:
         if problem := _selector_problem(expression):
             raise ConfigError(f"{lead}: the selector `{shortened(expression)}`: {problem}")
     for each in request.tolerations:
+        if isinstance(each, str) and not is_label_key(each):
+            raise ConfigError(f"{lead}: tolerations: key: {_NO_TAINT_KEY}")
         if not isinstance(each, str) and (wrong := _toleration_problem(each)):
             raise ConfigError(f"{lead}: tolerations: {wrong[0][:80]}: {wrong[1]}")
 
@@ -170,9 +173,10 @@ def _toleration_problem(toleration: Mapping[str, Any]) -> tuple[str, str] | None
             return key, f"expected {_TOLERATION_KEYS[key].__name__}, found {type(value).__name__}"
     if abs(toleration.get("tolerationSeconds", 0)) >= 2**63:
         return "tolerationSeconds", "does not fit in 64 bits; leave it out to tolerate the taint for good"
-    domain, slash, name = toleration.get("key", "").rpartition("/")
-    if (name or slash) and not (QUALIFIED_NAME.fullmatch(name) and (not slash or DNS_SUBDOMAIN.fullmatch(domain))):
-        return "key", "not a taint's key; write it as in example.com/unhealthy"
+    if toleration.get("key") and not is_label_key(toleration["key"]):
+        return "key", _NO_TAINT_KEY
+    if toleration.get("value") and not QUALIFIED_NAME.fullmatch(toleration["value"]):
+        return "value", f"expected a label's value, such as planned, found {toleration['value'][:80]!r}"
     if (operator := toleration.get("operator", "Equal")) not in ("Equal", "Exists"):
         return "operator", f"expected Equal or Exists, found {operator[:80]!r}"
     if operator == "Exists" and toleration.get("value"):
@@ -213,7 +217,9 @@ def _opaque_configs(holder: Section, requests: Sequence[Request]) -> tuple[Opaqu
     keys = ("requests", "opaque") if requests else ("opaque",)
     for entry in holder.sections("config", keys, only=True, most=_MOST_ENTRIES):
         opaque = entry.section("opaque", ("driver", "parameters"), only=True)
-        parameters = opaque.read("parameters", dict[str, Any], {})
+        if not opaque.has("parameters"):
+            raise opaque.error("parameters", "missing; add them, or remove this entry")
+        parameters = opaque.section("parameters").as_json()
         opaque.limit("parameters", len(_as_json(parameters)), _MOST_BYTES, "bytes of JSON")
         if problem := unknown_request(names := _request_names(entry), requests):
             raise entry.error("requests", problem)

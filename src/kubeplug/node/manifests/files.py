@@ -19,6 +19,11 @@ _MOST_CLAIMS = 1024  # Each use of a template copies it.
 _OF_THE_CLUSTER = ("Namespace", "DeviceClass", "DeviceTaintRule")
 _OF_A_NAMESPACE = (CLAIM, TEMPLATE, "PodGroup")
 _KINDS = ("Pod", *_OF_A_NAMESPACE, *_OF_THE_CLUSTER, *WORKLOADS)
+_WITHOUT_BEARING = (
+    *("ConfigMap", "Secret", "Service", "Ingress", "NetworkPolicy", "PersistentVolume", "PersistentVolumeClaim"),
+    *("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding", "PodDisruptionBudget"),
+)
+"""Passed over. Any other kind may make pods or change them, so it is refused."""
 
 _Found = dict[str, dict[tuple[str, str], Section]]
 """By kind, and then by namespace and name. The namespace is empty where none is written."""
@@ -89,7 +94,9 @@ def _sort(documents: Sequence[YamlNode]) -> tuple[_Found, list[tuple[str, YamlNo
     found: _Found = {kind: {} for kind in (*_OF_THE_CLUSTER, *_OF_A_NAMESPACE)}
     with_pods = []
     for document in documents:
-        if (kind := Section(document, "").text("kind") or "Pod") not in _KINDS:
+        if (kind := Section(document, "").text("kind") or "Pod") in _WITHOUT_BEARING:
+            continue
+        if kind not in _KINDS:
             problem = f"expected Pod, found {kind[:80]!r}; this node also takes {', '.join(_KINDS[1:])}"
             raise Section(document, "").error("kind", problem)
         if kind not in found:

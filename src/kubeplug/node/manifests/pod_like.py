@@ -50,7 +50,7 @@ def as_manifests(given: ManifestsLike) -> Manifests:
 
 def pod_manifests(pod: PodLike, name: str | None = None) -> Manifests:
     """`name` renames the one pod."""
-    if isinstance(pod, str) and "\n" not in pod.strip():
+    if isinstance(pod, str) and "\n" not in pod.strip() and not pod.lstrip().startswith("{"):
         pod = {pod: 1}
     if isinstance(pod, Request | Claim):
         pod = [pod]

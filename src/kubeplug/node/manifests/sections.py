@@ -5,10 +5,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kubeplug.config.convert import Unread, convert
 from kubeplug.config.document import MAX_VALUES, YamlNode, join
+from kubeplug.config.kubectl import as_kubectl_sends
 from kubeplug.errors import ConfigError
 from kubeplug.model.names import DNS_SUBDOMAIN, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
@@ -77,6 +78,9 @@ class Section:
     def read(self, key: str, schema: type[T], default: T) -> T:
         node = self._child(key)
         return default if node.value is None else convert(node, schema, join(self._path, key))
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: as_kubectl_sends(item, join(self._path, key)) for key, item in self.entries.items()}
 
     def required(self, key: str, rule: re.Pattern[str]) -> str:
         if not (name := self.name(key, rule)):

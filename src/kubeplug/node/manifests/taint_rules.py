@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from kubeplug.cluster.api import Object
-from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME
+from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, is_label_key
 from kubeplug.node.manifests.sections import Section
 
 _EFFECTS = ("NoSchedule", "NoExecute", "None")
@@ -27,8 +27,7 @@ def read_taint_rule(top: Section) -> Object:
 
 def _taint(taint: Section) -> Object:
     found = {key: taint.text(key) for key in ("key", "value", "effect", "timeAdded")}
-    domain, slash, name = found["key"].rpartition("/")
-    if not QUALIFIED_NAME.fullmatch(name) or (slash and not DNS_SUBDOMAIN.fullmatch(domain)):
+    if not is_label_key(found["key"]):
         raise taint.error("key", f"expected a label's key, such as example.com/repair, found {found['key'][:80]!r}")
     if found["value"] and not QUALIFIED_NAME.fullmatch(found["value"]):
         raise taint.error("value", f"expected a label's value, such as planned, found {found['value'][:80]!r}")

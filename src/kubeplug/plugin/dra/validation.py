@@ -8,7 +8,7 @@ from fractions import Fraction
 from kubeplug.driver import Api
 from kubeplug.model.device import Capacity, CounterSet, Device, Quantity, Taint, Version
 from kubeplug.model.dra_names import LONGEST_ATTRIBUTE_BYTES, PARENT_ATTRIBUTE, RESOURCE_ATTRIBUTE
-from kubeplug.model.names import DNS_SUBDOMAIN, QUALIFIED_NAME
+from kubeplug.model.names import DNS_SUBDOMAIN, QUALIFIED_NAME, is_label_key
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.plugin.inventory.hooks import uncarried_edit
 
@@ -164,7 +164,7 @@ def _quantity(what: str, quantity: object) -> Fraction:
 
 
 def _taint_problem(taint: Taint) -> str | None:
-    if not (isinstance(taint.key, str) and _is_prefixed(taint.key, QUALIFIED_NAME, longest_domain=253)):
+    if not (isinstance(taint.key, str) and is_label_key(taint.key)):
         return f"{taint.key!r} is not a valid taint key; write it like a label's, as in 'example.com/hot'"
     if not (isinstance(taint.value, str) and (not taint.value or QUALIFIED_NAME.fullmatch(taint.value))):
         return f"{taint.value!r} is not a valid taint value; use up to 63 letters, digits, '-', '_' and '.'"

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Protocol, cast
 
 from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.scheduling.selectors.errors import CannotEvaluate, SelectorError
 
 __all__ = ["CannotEvaluate", "SelectorError", "check", "first_unmet", "has_cel"]
-
-
-_HAS_CEL = find_spec("cel_expr_python") is not None
 
 
 class _Engine(Protocol):
@@ -22,7 +18,17 @@ class _Engine(Protocol):
 
 
 def has_cel() -> bool:
-    return _HAS_CEL
+    return _library_loads()
+
+
+@cache
+def _library_loads() -> bool:
+    """Being installed is not enough, since it is a C++ library."""
+    try:
+        import_module("cel_expr_python.cel")
+    except ImportError:
+        return False
+    return True
 
 
 def check(expression: str) -> None:

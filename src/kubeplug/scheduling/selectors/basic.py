@@ -13,8 +13,14 @@ from functools import lru_cache
 from typing import Any
 
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.scheduling.devices import PublishedDevice
-from kubeplug.scheduling.selectors.errors import VERSION_IS_NO_STRING, NeedsCel, SelectorError, no_such_key
+from kubeplug.scheduling.devices import PublishedDevice, is_same
+from kubeplug.scheduling.selectors.errors import (
+    VERSION_IN_CONSTANTS,
+    VERSION_IS_NO_STRING,
+    NeedsCel,
+    SelectorError,
+    no_such_key,
+)
 
 _Term = Callable[[PublishedDevice], Any]
 
@@ -22,19 +28,19 @@ _STRING = r"""(?:"[^"\\]*"|'[^'\\]*')"""
 _EQUALITY = re.compile(
     # A class of ours first asks whether the attribute is there.
     rf"(?:\s*(?P<has>{_STRING}) in (?P<map>device\.attributes\[{_STRING}\]) &&(?= (?P=map)\[(?P=has)\]))?"
-    rf"\s*device\.(?:driver(?=\s*==\s*[\"'])|attributes\[{_STRING}\](?:\.\w+|\[{_STRING}\]))"
-    rf"\s*==\s*(?:{_STRING}|-?(?:0|[1-9]\d{{0,18}})|true|false)\s*(?:&&(?!\s*\Z)|\Z)",
+    rf"\s*device\.(?:driver(?=\s*==\s*[\"'])|attributes\[{_STRING}\](?:\.(?!(?:in|true|false|null)\b)\w+|\[{_STRING}\]))"
+    rf"\s*==\s*(?:{_STRING}|(?P<number>-?(?:0|[1-9]\d{{0,18}}))|true|false)\s*(?:&&(?!\s*\Z)|\Z)",
     re.ASCII,
 )
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//[^\n]*|(?<=\])\.[A-Za-z_]\w*(?![\w(])|&&|\|\||!(?!=)""")
 _SPELLING = {"&&": " and ", "||": " or ", "!": "~"}  # `~` binds as tightly as CEL's `!`.
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.NotEq: lambda left, right: not _same(left, right),
+    ast.NotEq: lambda left, right: not is_same(left, right),
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.In: lambda item, items: any(_same(item, each) for each in items),
+    ast.In: lambda item, items: any(is_same(_hashable(item), each) for each in items),
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "quantity": parse_quantity,
@@ -68,7 +74,8 @@ def check(expression: str) -> None:
     """Passes only equalities. They are the part for which this module surely says what Kubernetes would."""
     position = 0
     while position < max(len(expression), 1):
-        if (term := _EQUALITY.match(expression, position)) is None:
+        term = _EQUALITY.match(expression, position)
+        if term is None or not -(2**63) <= int(term["number"] or 0) < 2**63:
             raise NeedsCel(expression)
         position = term.end()
 
@@ -80,8 +87,8 @@ def first_unmet(expressions: Sequence[str], device: PublishedDevice) -> int | No
                 return index
         except KeyError as error:
             raise SelectorError(expression, no_such_key(str(error.args[0]), device)) from None
-        except _Mismatch:
-            raise SelectorError(expression, VERSION_IS_NO_STRING) from None
+        except _Mismatch as error:
+            raise SelectorError(expression, str(error) or VERSION_IS_NO_STRING) from None
         except _Unsupported:
             raise NeedsCel(expression) from None
     return None
@@ -96,12 +103,13 @@ def _in_python(token: str) -> str:
 def _equals(left: object, right: object) -> bool:
     if isinstance(left, _Version) and not isinstance(right, _Version):
         raise _Mismatch
-    return _same(left, right)
+    return is_same(left, right)
 
 
-def _same(left: object, right: object) -> bool:
-    """In Python, but not in CEL, true equals 1."""
-    return left == right and isinstance(left, bool) == isinstance(right, bool)
+def _hashable(item: object) -> object:
+    if isinstance(item, _Version):
+        raise _Mismatch(VERSION_IN_CONSTANTS)
+    return item
 
 
 def _combine(decisive: bool, terms: Iterable[_Term], device: PublishedDevice) -> bool:

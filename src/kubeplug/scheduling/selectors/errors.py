@@ -6,6 +6,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.scheduling.devices import PublishedDevice
 
 VERSION_IS_NO_STRING = "no such overload: compare a version with semver('1.2.3'), and a capacity with quantity('1Gi')"
+VERSION_IN_CONSTANTS = "Kubernetes fails with 'hash of unhashable type'; look for a version in [semver('1.2.3')]"
 
 
 class SelectorError(KubeplugError):

@@ -7,16 +7,20 @@ from typing import Any
 
 from cel_expr_python import cel  # type: ignore[import-untyped]
 
-from kubeplug.scheduling.selectors.errors import VERSION_IS_NO_STRING
+from kubeplug.scheduling.devices import is_same
 from kubeplug.scheduling.selectors.values import BILLION, compare, quantity, release, semver
 from kubeplug.wire.proto.cel_pb2 import Quantity, Semver
 
 QUANTITY, SEMVER = cel.Type(Quantity.DESCRIPTOR.full_name), cel.Type(Semver.DESCRIPTOR.full_name)
-MISMATCH = "kubeplugMismatch"
-"""A function that fails as Kubernetes does when a version or a quantity is compared with something else."""
+FAIL = "kubeplugFail"
+"""A function that fails with the given message, for where Kubernetes does and the library would not."""
+INSERT = "kubeplugInsert"
+"""The step of `transformMap` and `transformMapEntry`, which the library parses and cannot run."""
 
 _BOOL, _INT, _DOUBLE, _STRING, _DYN = cel.Type.BOOL, cel.Type.INT, cel.Type.DOUBLE, cel.Type.STRING, cel.Type.DYN
-_LIST = cel.Type.List(_DYN)
+_LIST, _MAP = cel.Type.List(_DYN), cel.Type.Map(_DYN, _DYN)
+_SUMMABLE = _INT, cel.Type.UINT, _DOUBLE, cel.Type.DURATION
+_ORDERED = *_SUMMABLE, _BOOL, _STRING, cel.Type.BYTES, cel.Type.TIMESTAMP
 _MARK = "\uffff"  # Unicode keeps it out of text.
 
 
@@ -32,7 +36,7 @@ class _Overload:
 
 def functions(*, for_checking: bool) -> list[cel.FunctionDecl]:
     by_name: dict[str, list[cel.Overload]] = {}
-    for index, each in enumerate(_overloads()):
+    for index, each in enumerate(_overloads(for_checking)):
         more: dict[str, Any] = {} if for_checking else {"impl": each.run}
         if for_checking or each.run:
             overload = cel.Overload(f"kubernetes_{index}", each.result, each.parameters, each.is_member, **more)
@@ -40,8 +44,10 @@ def functions(*, for_checking: bool) -> list[cel.FunctionDecl]:
     return [cel.FunctionDecl(name, overloads) for name, overloads in by_name.items()]
 
 
-def _overloads() -> Iterator[_Overload]:
-    yield _Overload(MISMATCH, [], _BOOL, _mismatch, is_member=False)
+def _overloads(for_checking: bool) -> Iterator[_Overload]:
+    yield _Overload(FAIL, [_STRING], _BOOL, _fail, is_member=False)
+    yield _Overload(INSERT, [_MAP, _MAP], _MAP, _insert, is_member=False)
+    yield _Overload(INSERT, [_MAP, _DYN, _DYN], _MAP, lambda own, key, item: _insert(own, {key: item}), is_member=False)
     yield _Overload("quantity", [_STRING], QUANTITY, quantity, is_member=False)
     yield _Overload("isQuantity", [_STRING], _BOOL, _succeeds(quantity), is_member=False)
     yield _Overload("sign", [QUANTITY], _INT, lambda own: compare(own, quantity("0")), is_member=False)
@@ -64,10 +70,12 @@ def _overloads() -> Iterator[_Overload]:
         yield _Overload(name, [QUANTITY, QUANTITY], result, run)
         yield _Overload(name, [SEMVER, SEMVER], result, None)
 
-    yield _Overload("isSorted", [_LIST], _BOOL, lambda items: items == sorted(items))
-    yield _Overload("sum", [_LIST], _DYN, lambda items: sum(items[1:], items[0]) if items else 0)
-    yield _Overload("min", [_LIST], _DYN, min)
-    yield _Overload("max", [_LIST], _DYN, max)
+    for item in _ORDERED if for_checking else [_DYN]:  # At run time all lists are of one kind.
+        yield _Overload("isSorted", [cel.Type.List(item)], _BOOL, lambda items: items == sorted(items))
+        yield _Overload("min", [cel.Type.List(item)], item, min)
+        yield _Overload("max", [cel.Type.List(item)], item, max)
+    for item in _SUMMABLE if for_checking else [_DYN]:
+        yield _Overload("sum", [cel.Type.List(item)], item, _total)
     yield _Overload("indexOf", [_LIST, _DYN], _INT, lambda items, item: min(_places(items, item), default=-1))
     yield _Overload("lastIndexOf", [_LIST, _DYN], _INT, lambda items, item: max(_places(items, item), default=-1))
 
@@ -82,8 +90,21 @@ def _overloads() -> Iterator[_Overload]:
             yield _Overload(name, pair, _BOOL, None, is_member=False)
 
 
-def _mismatch() -> bool:
-    raise TypeError(VERSION_IS_NO_STRING)
+def _fail(message: str) -> bool:
+    raise TypeError(message)
+
+
+def _insert(own: dict[object, object], more: dict[object, object]) -> dict[object, object]:
+    for key in own.keys() & more.keys():
+        raise ValueError(f"insert failed: key {key} already exists")
+    return own | more
+
+
+def _total(items: Sequence[Any]) -> object:
+    total = sum(items[1:], items[0]) if items else 0
+    if isinstance(total, int) and not -(2**63) <= total < 2**63:
+        raise ValueError("integer overflow")
+    return total
 
 
 def _succeeds(function: Callable[..., object]) -> Callable[..., bool]:
@@ -122,8 +143,7 @@ def _sum(own: object, other: object, sign: int) -> Quantity:
 
 
 def _places(items: Sequence[object], item: object) -> list[int]:
-    """In Python, but not in CEL, true equals 1."""
-    return [at for at, each in enumerate(items) if each == item and isinstance(each, bool) == isinstance(item, bool)]
+    return [at for at, each in enumerate(items) if is_same(each, item)]
 
 
 def _find_all(text: str, pattern: str, most: int = -1) -> list[str]:

@@ -101,7 +101,7 @@ class Entry(_message.Message):
     def __init__(self, key: _Optional[_Union[Expr, _Mapping]] = ..., value: _Optional[_Union[Expr, _Mapping]] = ...) -> None: ...
 
 class Comprehension(_message.Message):
-    __slots__ = ("iter_var", "iter_range", "accu_var", "accu_init", "loop_condition", "loop_step", "result")
+    __slots__ = ("iter_var", "iter_range", "accu_var", "accu_init", "loop_condition", "loop_step", "result", "iter_var2")
     ITER_VAR_FIELD_NUMBER: _ClassVar[int]
     ITER_RANGE_FIELD_NUMBER: _ClassVar[int]
     ACCU_VAR_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class Comprehension(_message.Message):
     LOOP_CONDITION_FIELD_NUMBER: _ClassVar[int]
     LOOP_STEP_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    ITER_VAR2_FIELD_NUMBER: _ClassVar[int]
     iter_var: str
     iter_range: Expr
     accu_var: str
@@ -116,7 +117,8 @@ class Comprehension(_message.Message):
     loop_condition: Expr
     loop_step: Expr
     result: Expr
-    def __init__(self, iter_var: _Optional[str] = ..., iter_range: _Optional[_Union[Expr, _Mapping]] = ..., accu_var: _Optional[str] = ..., accu_init: _Optional[_Union[Expr, _Mapping]] = ..., loop_condition: _Optional[_Union[Expr, _Mapping]] = ..., loop_step: _Optional[_Union[Expr, _Mapping]] = ..., result: _Optional[_Union[Expr, _Mapping]] = ...) -> None: ...
+    iter_var2: str
+    def __init__(self, iter_var: _Optional[str] = ..., iter_range: _Optional[_Union[Expr, _Mapping]] = ..., accu_var: _Optional[str] = ..., accu_init: _Optional[_Union[Expr, _Mapping]] = ..., loop_condition: _Optional[_Union[Expr, _Mapping]] = ..., loop_step: _Optional[_Union[Expr, _Mapping]] = ..., result: _Optional[_Union[Expr, _Mapping]] = ..., iter_var2: _Optional[str] = ...) -> None: ...
 
 class Quantity(_message.Message):
     __slots__ = ("billionths",)
