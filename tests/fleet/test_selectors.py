@@ -5,7 +5,7 @@ import pytest
 from kubeplug.fleet.objects import Device
 from kubeplug.fleet.selectors import selects
 from tests.fleet.objects import DRIVER, device
-from tests.scheduling.expressions import without_cel
+from tests.support.cel import without_cel
 
 ATTRIBUTES = {"model": {"string": "A && B!"}, "index": {"int": 2}, "k8s.io/root": {"bool": True}, "v": {"version": "1"}}
 DEVICE = Device.of(DRIVER, "pool", device(attributes=ATTRIBUTES))

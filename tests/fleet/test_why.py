@@ -25,7 +25,7 @@ from tests.fleet.objects import (
     waiting,
     with_more,
 )
-from tests.scheduling.expressions import without_cel
+from tests.support.cel import with_cel, without_cel
 
 ONE = {GPU: 1}
 APP, CLAIMING = pod(limits=ONE), pod(claim="mine")
@@ -353,12 +353,12 @@ CASES = {
         "no-match",
         "Did you mean model?",
     ),
-    "DRA, a pattern": (
+    "DRA, a pattern": with_cel(
         [*DRA, devices(device()), *asking(selectors=cel(f"has({MODEL})", f"{MODEL}.matches('H.*')"))],
         "no-match",
         f"`{MODEL}.matches('H.*')` rules out 1 device: a/gpu-0.",
     ),
-    "DRA, a function that only Kubernetes has": (
+    "DRA, a function that only Kubernetes has": with_cel(
         [*DRA, devices(device()), *asking(selectors=cel(f"isIP({MODEL})"), refused=True)],
         "unknown",
         "lacks Kubernetes' function isIP",

@@ -7,6 +7,7 @@ from kubeplug.errors import ConfigError
 from kubeplug.node import Request
 from kubeplug.node.manifests.files import parse_manifests
 from kubeplug.node.manifests.pod_like import pod_manifests
+from tests.support.cel import with_cel
 from tests.support.manifests import parse_pod
 
 MANIFEST = """\
@@ -91,7 +92,9 @@ spec:
         (*constrained("{matchAtribute: a.io/b}"), "did you mean 'matchAttribute'"),
         (*constrained("{matchAttribute: a.io/b, distinctAttribute: a.io/c}"), "give either"),
         (*constrained("{matchAttribute: a.io/b, requests: [gpu/big]}"), "no request 'gpu/big'; it has gpu"),
-        (EXACTLY, selecting("device.driver = 1"), r"pod.yaml:10: .*expression: compilation failed: line 1, column 15"),
+        with_cel(
+            EXACTLY, selecting("device.driver = 1"), r"pod.yaml:10: .*expression: compilation failed: line 1, column 15"
+        ),
         (EXACTLY, selecting(" "), "missing or empty"),
         (EXACTLY, "firstAvailable: [{name: a, deviceClassName: c, adminAccess: true}]", "a subrequest cannot"),
         (EXACTLY, f"{EXACTLY}\n        - {{name: gpu, deviceClassName: c}}", "two requests are named 'gpu'"),

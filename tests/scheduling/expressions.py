@@ -1,6 +1,5 @@
 """Selectors, and what Kubernetes makes of each on one device. tests/cluster/test_scheduler.py confirms that."""
 
-from kubeplug.scheduling import selectors
 from tests.scheduling.cases import DRIVER, OWN, SIZE
 
 DEVICE = {
@@ -105,7 +104,3 @@ VERDICTS = {
     for verdict, expressions in _VERDICTS.items()
     for expression in expressions
 }
-
-
-def without_cel(monkeypatch):
-    monkeypatch.setattr(selectors, "_library_loads", lambda: False)

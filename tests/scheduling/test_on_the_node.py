@@ -13,7 +13,7 @@ from kubeplug.node.manifests.sections import Section
 from kubeplug.scheduling.claims import OpaqueConfig
 from kubeplug.testing import Constraint, PodError, Request
 from tests.scheduling.cases import CLASSES, DRIVER, OWN, cel, generated
-from tests.scheduling.expressions import without_cel
+from tests.support.cel import needs_cel, with_cel, without_cel
 
 NUMA = f"{DRIVER}/numa"
 
@@ -40,6 +40,7 @@ def asking(*expressions, name="card", **more):
     return {"name": name, "deviceClassName": "card.example.com", "selectors": cel(*expressions), **more}
 
 
+@needs_cel
 def test_selectors_constraints_and_all_decide_a_pods_devices(node):
     node.serve(Cards, "dra")
     newer = asking(f"{OWN}.firmware.isGreaterThan(semver('1.0.0'))", count=2)
@@ -67,7 +68,7 @@ def test_a_selector_that_fails_keeps_the_pod_pending(node, monkeypatch, has_extr
     [
         (Request(capacity={"memroy": 1}), "4 without the capacity memroy"),
         (Request(attributes={"numa": True}), "no device that matches"),
-        (Request(device_class="k", class_selectors=["false"]), "no device of the class k"),
+        with_cel(Request(device_class="k", class_selectors=["false"]), "no device of the class k"),
     ],
 )
 def test_a_pending_pod_says_why_no_device_will_do(node, asked, finds):
@@ -86,7 +87,7 @@ def test_without_the_extra_another_selector_names_it(node, monkeypatch):
 @pytest.mark.parametrize(
     ("pod", "complaint"),
     [
-        ([Request(selectors=["1 +"])], "the selector `1 \\+`: compilation failed"),
+        with_cel([Request(selectors=["1 +"])], "the selector `1 \\+`: compilation failed"),
         ([Request(selectors="true")], "selectors: Expected `array`"),
         ([Request(allocation_mode="all")], "allocation_mode"),
         ([Request(allocation_mode="All", count=2)], "leave out one"),
@@ -106,6 +107,7 @@ def test_a_mistake_in_python_is_named(node, pod, complaint):
         node.admit(pod)
 
 
+@needs_cel
 def test_a_manifest_reads_as_the_stored_claim_does():
     def essence(claim):
         fields = "name", "selectors", "count", "allocation_mode", "capacity", "admin_access"

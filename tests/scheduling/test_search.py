@@ -22,6 +22,7 @@ from kubeplug.scheduling.taints import untolerated
 from kubeplug.scheduling.usage import consumption
 from tests.cluster_api.contract import DRIVER, a_slice
 from tests.scheduling.cases import generated
+from tests.support.cel import needs_cel
 
 OWN, NUMA = f"device.attributes['{DRIVER}']", f"{DRIVER}/numa"
 
@@ -106,6 +107,7 @@ def has_room(case, request, device):
     return used + consumption(request, device)["memory"] <= parse_quantity(device.body["capacity"]["memory"]["value"])
 
 
+@needs_cel
 def test_it_finds_the_first_allocation_that_trying_everything_finds():
     fitted = Counter()
     for seed in range(300):

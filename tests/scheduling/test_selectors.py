@@ -8,7 +8,8 @@ import pytest
 from kubeplug.scheduling import selectors
 from kubeplug.scheduling.devices import PublishedDevice
 from tests.scheduling.cases import DRIVER, OWN
-from tests.scheduling.expressions import DEVICE, VERDICTS, without_cel
+from tests.scheduling.expressions import DEVICE, VERDICTS
+from tests.support.cel import needs_cel, without_cel
 
 
 def verdict(expression):
@@ -24,6 +25,7 @@ def agrees(found, expected):
 
 
 @pytest.mark.parametrize(("expression", "expected"), VERDICTS.items(), ids=range(len(VERDICTS)))
+@needs_cel
 def test_the_verdict_is_that_of_kubernetes(expression, expected):
     assert agrees(verdict(expression), expected), verdict(expression)
 
@@ -52,11 +54,13 @@ def test_without_the_extra_a_selector_gets_the_same_verdict_or_names_the_extra(m
     ],
     ids=range(8),
 )
+@needs_cel
 def test_an_error_is_one_line_that_says_what_to_do(expression, advice):
     assert advice in verdict(expression)
     assert verdict(expression).isprintable()
 
 
+@needs_cel
 def test_cel_is_loaded_only_for_a_selector_and_never_by_the_plugin():
     program = """
 import pkgutil, sys, importlib

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.fleet.objects import DRIVER, GPU, cel, device, device_class, devices, node, pod, waiting, with_more
+from tests.support.cel import with_cel, without_cel
 
 H100 = cel(f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].model == "H100"')
 LISTED = cel(
@@ -101,8 +102,10 @@ OTHER_MODEL = device("gpu-1", attributes={"model": {"string": "H100"}})
         ([device_class(), device_class("h", selectors=H100), devices(OTHER_MODEL, on="b")], [], "pass: gpu.example"),
         ([device_class(), device_class("nic", selectors=cel('device.driver == "nic.test"'))], [], "pass: gpu.example"),
         ([device_class(), device_class("h", selectors=H100)], ["--class", "h"], "fail: the class h selects no device"),
-        ([device_class(selectors=LISTED)], [], "pass: gpu.example.com selects 1"),
-        ([device_class(), device_class("x", selectors=[*LISTED, *SLIP])], [], "fail: the class x fails on gpu-0"),
+        with_cel([device_class(selectors=LISTED)], [], "pass: gpu.example.com selects 1"),
+        with_cel(
+            [device_class(), device_class("x", selectors=[*LISTED, *SLIP])], [], "fail: the class x fails on gpu-0"
+        ),
         ([device_class(), device_class("x", selectors=SLIP)], [], "warn: the class x fails on gpu-0"),
         ([device_class()], ["--class", "gpu.example.co"], "fail: there is no class gpu.example.co (did you mean"),
         (
@@ -118,7 +121,7 @@ def test_classes(world, check, bodies, words, expected):
 
 
 def test_without_the_extra_a_class_that_cannot_be_read_is_not_judged(world, check, monkeypatch):
-    monkeypatch.setattr("kubeplug.scheduling.selectors._library_loads", lambda: False)
+    without_cel(monkeypatch)
     world.objects += [NO_NODE, devices(device()), device_class(selectors=LISTED)]
     assert check()["classes"].startswith(
         "skip: not judged, as reading the selectors of gpu.example.com takes the extra"

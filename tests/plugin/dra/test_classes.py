@@ -13,6 +13,7 @@ from kubeplug.plugin.dra.classes import declared_class, require_distinct
 from kubeplug.plugin.dra.declared import declared_classes
 from tests.plugin.dra import classy
 from tests.plugin.dra.classy import NAME, Classy
+from tests.support.cel import needs_cel
 from tests.support.drivers import Scripted, card
 
 pytestmark = pytest.mark.usefixtures("_own_logging")
@@ -113,6 +114,7 @@ def test_a_class_with_a_resources_name_may_have_another_resources_devices(node):
     assert node.admit(manifests(NAME, count=2)).edits.env["IDS"] == "shared,whole"
 
 
+@needs_cel
 def test_the_fixture_knows_a_class_by_name_and_by_its_extended_resource(node):
     node.serve(Classy, api="dra")
     assert node.admit(Request(device_class="slice.classy.test")).edits.env == {"IDS": "part", "MODE": "class-fast"}
