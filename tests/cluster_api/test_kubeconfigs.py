@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -232,6 +233,7 @@ def is_running(pid_file):
 @pytest.mark.parametrize("end", ["timeout", "leaving"])
 async def test_a_plugin_that_hangs_is_killed_with_its_children(scripted, tmp_path, monkeypatch, end):
     monkeypatch.setattr(session, "PATIENCE", 600)
+    monkeypatch.setattr(exec_plugin, "SECONDS_TO_DIE", 600)  # The clock must not jump past it.
     pid = tmp_path / "pid"
     async with scripted(echo, plugin(f"sleep 600 & echo $! > {pid}.new; mv {pid}.new {pid}; wait")) as cluster:
         monkeypatch.setattr(session, "PATIENCE", 0.01)
@@ -243,6 +245,25 @@ async def test_a_plugin_that_hangs_is_killed_with_its_children(scripted, tmp_pat
             await pass_time(exec_plugin.TIMEOUT + 0.5)
             await eventually(lambda: not is_running(pid))
     await eventually(lambda: not is_running(pid))
+
+
+async def test_leaving_while_a_killed_plugin_dies_waits_for_its_end(scripted, monkeypatch):
+    kill, killed = os.killpg, []
+
+    def kill_slowly(*arguments):
+        killed.append(arguments[0])
+        asyncio.get_running_loop().call_later(0.05, lambda: (kill(*arguments), killed.append("dead")))
+
+    monkeypatch.setattr(exec_plugin, "SECONDS_TO_DIE", 600)
+    monkeypatch.setattr(exec_plugin, "TIMEOUT", 0.01)
+    monkeypatch.setattr(os, "killpg", kill_slowly)
+    async with scripted(echo, plugin("exec sleep 600")) as cluster:
+        monkeypatch.setattr(session, "PATIENCE", 0.001)
+        with suppress(api.Unavailable):
+            await sent(cluster)
+        await eventually(lambda: killed)
+    assert killed[1:] == ["dead"]
+    assert not Path(f"/proc/{killed[0]}").exists()
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from kubeplug.model.text import printable
 from kubeplug.system.tasks import finish, move_on_after
 
 TIMEOUT = 60.0
+SECONDS_TO_DIE = 1.0
 _LONGEST_OUTPUT = 2**20
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 
@@ -135,8 +136,7 @@ class ExecPlugin:
                         os.killpg(process.get_pid(), signal.SIGKILL)
                     elif not output.exited.is_set():
                         os.kill(process.get_pid(), signal.SIGKILL)
-                async with move_on_after(1):
-                    await output.exited.wait()
+                await finish([asyncio.create_task(output.wait_for_death())])  # Or a cancellation leaves a zombie.
         finally:
             process.close()
 
@@ -148,6 +148,10 @@ class _Output(asyncio.SubprocessProtocol):
         self.printed, self.last_words, self.closed = bytearray(), b"", False
         self.exited, self.ended = asyncio.Event(), asyncio.Event()
         self._has_printed_all = False
+
+    async def wait_for_death(self) -> None:
+        async with move_on_after(SECONDS_TO_DIE):
+            await self.exited.wait()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 2:
