@@ -70,3 +70,10 @@ def test_loading_deletes_only_what_the_machine_made(machine, tmp_path):
 def test_a_mistake_is_named(machine, mistake, advice):
     with pytest.raises(ValueError, match=advice):
         mistake(machine)
+
+
+def test_a_read_that_a_change_interrupts_finds_a_whole_value(machine):
+    carrier = machine.path(f"{machine.add_net_interface(None, 'eth0')}/carrier")
+    with carrier.open() as reading:
+        machine.set_carrier("eth0", False)
+        assert (reading.read(), carrier.read_text()) == ("1\n", "0\n")

@@ -310,9 +310,11 @@ class Machine:
         return directory
 
     def _attributes(self, directory: str, /, **values: Value) -> None:
+        """Each changes at once, as in sysfs: a driver that reads meanwhile never finds an empty file."""
         for name, value in values.items():
             if value is not None:
-                self.write(f"{directory}/{name}", f"{value}\n")
+                parent = os.path.dirname(path := f"{directory}/{name}")
+                self.write(f"{parent}/.next", f"{value}\n").replace(self.path(path))
 
     def _relative(self, host_path: str, target: str) -> None:
         self.link(host_path, os.path.relpath(target, os.path.dirname(host_path)))
