@@ -76,6 +76,8 @@ async def measure(command, *, rounds=ROUNDS, starts=10, idle_seconds=20):
 
 
 def turn(revision, run):
+    if not (revision.tree / "src/kubeplug/drivers/amd").exists():
+        return {}
     sizes = {"rounds": 2, "starts": 1, "idle_seconds": 1} if run.quick else {"rounds": 7, "starts": 3}
     return asyncio.run(measure([*revision.kubeplug, *ARGUMENTS], **sizes))
 
