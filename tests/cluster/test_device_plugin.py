@@ -33,9 +33,9 @@ def fuse(domain, count=4):
 
 
 def our_files(cluster):
-    """Sockets and locks. The account of holdings is meant to stay."""
+    """Sockets and locks, with those that other tests' killed plugins left. The account of holdings is meant to stay."""
     directory = cluster.kubelet_root / "device-plugins"
-    return [*directory.glob("kp-*"), *directory.glob(".kubeplug/*.lock")]
+    return {*directory.glob("kp-*"), *directory.glob(".kubeplug/*.lock")}
 
 
 def allocatable_now(cluster, resource):
@@ -49,7 +49,7 @@ def allocatable_now(cluster, resource):
 
 
 def test_fuse_reaches_only_the_pod_that_asked_and_stays_through_a_restart_and_a_reboot(cluster):
-    limits = {"restart.test/fuse": 1}
+    limits, left_by_others = {"restart.test/fuse": 1}, our_files(cluster)
     with cluster.kubeplug(*fuse("restart.test")) as plugin:
         cluster.wait_for_resource("restart.test/fuse", 4)
         cluster.create_pod("bystander")
@@ -70,10 +70,11 @@ def test_fuse_reaches_only_the_pod_that_asked_and_stays_through_a_restart_and_a_
             assert cluster.in_pod(pod, OPENS_FUSE).returncode == 0
         cluster.wait_for_resource("restart.test/fuse", 4)
         assert plugin.terminate() == 0
-    assert our_files(cluster) == []
+    assert our_files(cluster) <= left_by_others
 
 
 def test_allocatable_is_whole_after_overlapping_upgrades(cluster):
+    left_by_others = our_files(cluster)
     with cluster.kubeplug(*fuse("upgrade.test", 3)) as first:
         cluster.wait_for_resource("upgrade.test/fuse", 3)
         before = cluster.run_pod("old", {"upgrade.test/fuse": 1})
@@ -89,7 +90,7 @@ def test_allocatable_is_whole_after_overlapping_upgrades(cluster):
                 cluster.run_pod("new", {"upgrade.test/fuse": 4})
                 assert cluster.wait_for_running("old")["containerID"] == before["containerID"]
                 third.terminate()
-    assert our_files(cluster) == []
+    assert our_files(cluster) <= left_by_others
 
 
 def test_we_return_whichever_way_a_plugin_that_takes_no_lock_overlaps_us(cluster):

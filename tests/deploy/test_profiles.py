@@ -49,7 +49,9 @@ def test_each_profile_is_laid_over_the_top_level_and_over_no_other():
 def test_shared_objects_are_made_once_from_the_union():
     chart = Rendered(MIXED, name="kubeplug-gpu")
     assert chart.names("DaemonSet") == chart.names("ConfigMap") == ["kubeplug-edge", "kubeplug-gpu", "kubeplug-plain"]
-    assert [len(chart.all(kind)) for kind in ("ServiceAccount", "ClusterRole", "ValidatingAdmissionPolicy")] == [1] * 3
+    assert [len(chart.all(kind)) for kind in ("ServiceAccount", "ClusterRole")] == [1, 1]
+    policies = chart.names("ValidatingAdmissionPolicy")
+    assert policies == [policies[0], f"{policies[0]}.claims"]  # The simulated driver writes claims' status.
     assert chart.names("DeviceClass") == ["gpu.a.test", "gpu.nvidia.com", "mig.nvidia.com"]
     expression = chart.named["DeviceClass", "gpu.a.test"]["spec"]["selectors"][0]["cel"]["expression"]
     assert [f'"{driver}"' in expression for driver in ("host.a.test", "gpu.example.com")] == [True, True]
