@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -39,7 +39,7 @@ from kubeplug.node.timeline import Call, Event, Timeline
 from kubeplug.scheduling.claims import Constraint, Request
 from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.system.locks import FileLock
-from kubeplug.system.tasks import OpenBlock, hold
+from kubeplug.system.tasks import OpenBlock, hold, move_on_after
 
 T = TypeVar("T")
 
@@ -409,8 +409,8 @@ class Node:
         self.kubelet_running = True
         self.kubelet.workers.resume(delay)
         self.timeline.touch()
-        with suppress(TimeoutError):  # So that the caller does not take the old slices for new ones.
-            await asyncio.wait_for(self.kubelet.drivers.wiper.tried_at_start.wait(), _WIPE_TIMEOUT)
+        async with move_on_after(_WIPE_TIMEOUT):  # So that the caller does not take the old slices for new ones.
+            await self.kubelet.drivers.wiper.tried_at_start.wait()
 
     async def _stop(self) -> None:
         if self._kubelet and self.kubelet_running:

@@ -65,7 +65,8 @@ def _names(ctx: click.Context, kind: api.Kind, namespace: str | None) -> list[st
     from kubeplug.fleet.reading import ask, names_of
 
     async def names(browser: api.Browser, own: str) -> list[str]:
-        return await asyncio.wait_for(names_of(browser, kind, namespace or own), _COMPLETION_TIMEOUT)
+        async with asyncio.timeout(_COMPLETION_TIMEOUT):
+            return await names_of(browser, kind, namespace or own)
 
     return ask(ctx.params.get("kubeconfig"), ctx.params.get("context"), names, attended=False)
 

@@ -1,5 +1,6 @@
 """MPS, beside NVIDIA's control daemon and with `kubeplug mps`."""
 
+import asyncio
 import re
 import shutil
 from pathlib import Path
@@ -7,6 +8,11 @@ from pathlib import Path
 import pytest
 
 from kubeplug import ConfigError
+from kubeplug.drivers.nvidia.installation.files import HostFiles
+from kubeplug.drivers.nvidia.mps.keeper import Keeper
+from kubeplug.drivers.nvidia.mps.root import MpsRoot
+from kubeplug.drivers.nvidia.options import Flags
+from kubeplug.system.tasks import stop
 from tests.drivers.nvidia.mps_standin import Mps
 from tests.drivers.nvidia.standin import gpu_uuid
 from tests.drivers.nvidia.test_overlap import reload
@@ -225,3 +231,20 @@ async def test_a_root_recorded_in_format_1_is_emptied_unless_it_is_this_one(mach
     async with serve(kept() | {"flags": {"mpsRoot": name}}) as served:
         assert (G0 in (mps.root / ".kubeplug/plan.json").read_text()) == is_planned
         assert ("still under MPS in /run/nvidia/mps" in served.unwell[G0]) != is_planned
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_stop_that_meets_a_change_of_the_plan_is_not_lost(tmp_path, monkeypatch, turns):
+    async def watch(_):
+        yield
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("kubeplug.drivers.nvidia.mps.keeper.watch", watch)
+    running = asyncio.create_task(Keeper(HostFiles(tmp_path, Flags()), MpsRoot(tmp_path)).run(3600))
+    try:
+        await eventually(running.cancelled)
+    finally:
+        await stop(running)

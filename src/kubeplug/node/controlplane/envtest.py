@@ -19,7 +19,7 @@ from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.node.releases import api_server_gates
 from kubeplug.node.timeline import excerpt
 from kubeplug.system.files import write_atomically
-from kubeplug.system.tasks import finish, first_of
+from kubeplug.system.tasks import finish, first_of, move_on_after
 
 HOW_TO_GET = (
     "pass --kubeconfig, or put etcd and kube-apiserver on PATH or in the directory KUBEBUILDER_ASSETS; "
@@ -122,9 +122,8 @@ async def _run(program: Path, flags: Sequence[str], directory: Path) -> AsyncIte
 
 
 async def _version(api_server: Path, directory: Path) -> str:
-    async with _run(api_server, ["--version"], directory) as running:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(running.process.wait(), _START_TIMEOUT)
+    async with _run(api_server, ["--version"], directory) as running, move_on_after(_START_TIMEOUT):
+        await running.process.wait()
     if found := re.search(r"Kubernetes (v\d+\.\d+)", printed := running.log.read_text(errors="replace").strip()):
         return found[1]
     last_line = excerpt(printed.rpartition("\n")[2])

@@ -50,7 +50,8 @@ async def run_tool(
             if process.returncode is None:
                 with suppress(ProcessLookupError, TimeoutError):  # A process that hangs in the kernel cannot die.
                     process.kill()
-                    await asyncio.wait_for(process.wait(), _SECONDS_TO_DIE)
+                    async with asyncio.timeout(_SECONDS_TO_DIE):
+                        await process.wait()
         output.seek(0)
         reply = output.read(_LONGEST_REPLY).decode(errors="replace").strip()
     if process.returncode:

@@ -63,7 +63,8 @@ class Keeper:
                     if logged != (logged := str(error)):
                         log.error("everything stays as it is: %s", error)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), interval)
+                    async with asyncio.timeout(interval):
+                        await changed.wait()
 
     async def hand_back(self, *, keep_clients: bool) -> None:
         """Ends the daemons and restores the GPUs. With `keep_clients`, a daemon that is in use stays."""

@@ -87,7 +87,8 @@ class MpsReplicas:
                 self._write_plan()
         if self._threads and not self._answered.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), _FIRST_ANSWER_TIMEOUT)
+                async with asyncio.timeout(_FIRST_ANSWER_TIMEOUT):
+                    await self._answered.wait()
             self._answered.set()
 
     def problem(self, device: GpuDevice) -> str | None:
