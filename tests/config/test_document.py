@@ -80,6 +80,7 @@ def bomb(seed):
         ("domain: a\nDomain: b", "f.yaml:2: Domain: is the same key as 'domain'"),
         ("devices:\n\t- name: a", "f.yaml:2: not valid YAML or JSON: "),
         ("devices:\n\t- name: a", "indent with spaces, not tabs"),
+        (json.dumps({"domain": "\N{ROCKET}"}, indent="\t"), "write the character itself"),
         ("devices:\n\u00a0\u00a0- name: a", "f.yaml:2: it has no-break spaces"),
         ("```yaml\ndomain: a\n```", "remove the ``` lines"),
         ('{\n  // mine\n  "domain": "a"\n}', "start comments with '#', not '//'"),

@@ -144,7 +144,9 @@ def document_from_data(data: object, source: str, depth: int = 1) -> YamlNode:
 def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes, source: str) -> str:
     number = error.problem_mark.line + 1 if error.problem_mark else 1
     line = b"".join(content.splitlines()[number - 1 : number])
-    if b"\t" in line[: len(line) - len(line.lstrip())]:
+    if "Unicode character escape" in str(error.problem):
+        fix = "write the character itself, since YAML has no pairs of \\u escapes"
+    elif b"\t" in line[: len(line) - len(line.lstrip())]:
         fix = "indent with spaces, not tabs"
     elif _NO_BREAK_SPACE.encode() in content:
         fix = _RETYPE_SPACES
