@@ -116,3 +116,11 @@ def test_an_npu_is_suggested_before_its_driver_loads_and_if_it_is_newer_than_kub
     machine.add_node("0000:00:0c.0", "accel", "accel/accel0", (261, 0))
     suggested(machine)
     assert served(machine) == {"npu.intel.com/accel": ["/dev/accel/accel0"]}
+
+
+def test_vfs_with_an_interface_and_those_under_vfio_are_different_resources(machine):
+    machine.insert(pf := "0000:41:00.0", "8086:1593", "ice", pci_class="02")
+    *_, last = machine.add_virtual_functions(pf, 3, "8086:1889", "iavf")
+    machine.bind(last, "vfio-pci")
+    assert "2 iavf VFs of" in suggested(machine)
+    assert {name: len(nodes) for name, nodes in served(machine).items()} == {"intel.com/sriov": 0, "intel.com/sriov_2": 2}

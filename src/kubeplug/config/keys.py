@@ -102,8 +102,8 @@ def rules_of(section: type) -> KeyRules:
 
 @lru_cache(maxsize=256)
 def fold(key: str) -> str:
-    """Makes `mountPath`, `mountpath`, `mount_path` and `mount-path` one key."""
-    return re.sub(r"[-_]", "", key.strip()).lower()
+    """Makes `mountPath`, `mountpath`, `mount_path` and `mount-path` one key. `_mountPath` is commented out."""
+    return re.sub(r"-|(?<!^)_", "", key.strip()).lower()
 
 
 def bare(kind: inspect.Type) -> inspect.Type:
@@ -127,6 +127,11 @@ class UnknownKeys:
     def report(self, key: str, item: YamlNode, record: Record, path: str) -> None:
         """Warns once if the key can safely be ignored, and otherwise raises `ConfigError`."""
         if key.startswith("x-"):
+            return
+        if key.startswith("_") and rules_of(record.cls).lenient and len(self._ignored) < MAX_UNKNOWN_KEYS:
+            if (record.cls, key) not in self._ignored:
+                log.warning("%s", item.error(join(path, key[:80]), "ignored, as the '_' comments it out"))
+            self._ignored.add((record.cls, key))
             return
         excludes = holds_back(fold(key)[:_LONGEST_KEY], item) or starts_with_a_restriction(key[:_LONGEST_KEY], item)
         if (record.cls, key) in self._ignored and not excludes:

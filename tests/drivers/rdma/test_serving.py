@@ -80,9 +80,8 @@ def test_another_adapter_in_the_resource_withholds_nothing(node, cards):
 def test_use_cdi_gives_the_plugins_annotation_and_a_spec_that_resolves_it(node, cards):
     node.serve(driver(cards, entry(), useCdi=True, cdiDirectory=str(node.root / "cdi")))
     pod = node.admit(SHARED)
-    assert pod.edits.annotations == {
-        "cdi.k8s.io/nvidia.com_net-rdma": f"nvidia.com/net-rdma={IB},nvidia.com/net-rdma={ROCE}"
-    }
+    ((key, names),) = pod.edits.annotations.items()
+    assert (key.startswith("cdi.k8s.io/"), names) == (True, f"nvidia.com/net-rdma={IB},nvidia.com/net-rdma={ROCE}")
     (spec,) = (json.loads(path.read_text()) for path in (node.root / "cdi").iterdir())
     described = {each["name"]: {n["path"] for n in each["containerEdits"]["deviceNodes"]} for each in spec["devices"]}
     assert (granted(pod), described) == (nodes(0, 1), {IB: nodes(0), ROCE: nodes(1), INTEL: nodes(2)})
@@ -100,3 +99,19 @@ def test_use_cdi_writes_only_while_serving_and_tells_of_what_is_in_its_way(cards
     blocked.state_directory = tmp_path
     with pytest.raises(KubeplugError, match=r"useCdi: cannot write .*/file/cdi.*set cdiDirectory"):
         blocked.discover()
+
+
+def test_with_use_cdi_a_container_gets_each_of_its_resources(node, cards):
+    entries = entry("a", devices=["ib0"]), entry("b", devices=["ens2"])
+    node.serve(driver(cards, *entries, useCdi=True, cdiDirectory=str(node.root / "cdi")))
+    assert granted(node.admit({"rdma/a": 1, "rdma/b": 1})) == nodes(0, 2)
+
+
+def test_in_switchdev_mode_the_uplink_speaks_for_the_adapter(machine):
+    machine.insert(IB, "15b3:101d", "mlx5_core", pci_class="02")
+    machine.add_net_interface(IB, "eth1", phys_port_name="pf0vf0")
+    machine.add_net_interface(IB, "p0", phys_port_name="p0", flags="0x1002")
+    machine.add_rdma(IB, "mlx5_0")
+    machine.set_carrier("p0", False)
+    (device,) = driver(machine, entry()).discover()
+    assert (device.attributes["ifName"], "p0 is set down" in device.message) == ("p0", True)

@@ -156,3 +156,11 @@ def test_use_cdi_leaves_no_spec_of_what_is_gone_and_names_the_plugins_own(machin
     machine.write("/run/cdi/sriov-dp-intel.com-net-pci-vf.yaml", "kind: intel.com/net-pci\n")
     assert "has the plugin's sriov-dp-intel.com-net-pci-vf.yaml; delete" in Scan(driver).notes
     assert not spec.exists()
+
+
+def test_device_information_is_back_after_a_reboot_that_brings_no_allocate(machine, node):
+    (vf,) = machine.add_nic("41", "a", 1)
+    assert machine.scan().ids == [vf]
+    assert not machine.path(INFO).exists()  # Looking changes nothing.
+    node.serve(machine.driver())
+    assert device_info(machine, vf)["pci"] == {"pci-address": vf}

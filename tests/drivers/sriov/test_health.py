@@ -90,3 +90,15 @@ def test_a_pf_that_shows_no_interface_is_named(machine):
     machine.unplug("a")
     assert machine.scan().only.health == "Healthy"
     assert f"health does not follow the link, as the PF {PF} shows no interface" in machine.scan().notes
+
+
+@pytest.mark.parametrize(("lost_at", "patience"), [(100.5, 10), (102.5, 10), (103.5, 1)])
+def test_a_loss_just_after_vfs_were_made_gets_that_time_too(machine, at, lost_at, patience):
+    machine.add_nic("41", "a")
+    scan = machine.scan()
+    vfs = machine.add_virtual_functions(PF, 2, "8086:1889", "iavf")
+    at(100, scan)
+    at(100.25, scan)
+    machine.set_carrier("a", False)
+    assert at(lost_at, scan) == at(lost_at + patience - 0.25, scan) == []
+    assert at(lost_at + patience, scan) == vfs

@@ -88,3 +88,9 @@ def test_what_cannot_be_served_as_written_is_refused_by_name(entry, message):
 def test_a_repeated_name_is_refused():
     with pytest.raises(ConfigError, match="/vf 2 times"):
         read(resource(), resource(resourcePrefix="intel.com"))
+
+
+def test_a_key_that_starts_with_an_underscore_is_commented_out(caplog):
+    selectors = {"pfNames": ["a"], "_pfNames": ["old"], "_isRdma": True}
+    assert read(resource(selectors, _resourcePrefix="old.test")) == read(resource({"pfNames": ["a"]}))
+    assert [key in caplog.text for key in ("_pfNames", "_isRdma", "_resourcePrefix")] == [True] * 3

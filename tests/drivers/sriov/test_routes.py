@@ -137,7 +137,7 @@ def test_with_no_default_route_in_sight_the_node_keeps_what_it_has_routes_throug
     add_subnet(machine, "b", "link-local")
     scan = machine.scan({})
     assert scan.ids == [UPLINK, B]
-    assert f"left out {A}: a is under bond0, which has routes, and the node shows no default route" in scan.notes
+    assert f"left out {A}: a is under bond0, which has routes, and no NIC has a default route" in scan.notes
 
 
 def test_a_nic_that_could_be_a_hidden_hop_of_the_default_route_is_named(machine):
@@ -154,3 +154,26 @@ def test_routes_that_went_out_of_sight_after_the_scan_stop_the_grant_of_a_pf(mac
     assert scan.prepare(vf).env
     with pytest.raises(KubeplugError, match=f"{A} stays with the node: the host's routes cannot be seen"):
         scan.prepare(A)
+
+
+def test_a_tunnels_default_route_does_not_free_the_nic_that_carries_it(machine):
+    machine.add_net_interface(None, "wg0")
+    machine.set_default_route(ipv6="wg0")
+    add_subnet(machine, "a", 4)
+    assert machine.scan({}).ids == [UPLINK, B]
+
+
+def test_no_pf_is_offered_if_the_default_route_leads_to_no_nic(machine):
+    (vf,) = machine.add_nic("43", "c", 1)
+    machine.add_net_interface(None, "ppp0")
+    machine.set_default_route(ipv4="ppp0")
+    scan = machine.scan({})
+    assert scan.ids == [vf]
+    assert "the node's default route is on ppp0, and any NIC could carry that" in scan.notes
+
+
+def test_nobody_is_told_to_bind_the_uplink_to_vfio(machine):
+    machine.insert(neighbour := "0000:00:1f.7", "8086:15bb", "vfio-pci", pci_class="02", iommu_group=5)
+    machine.join_iommu_group(UPLINK, 5)
+    problem = machine.scan({"drivers": ["vfio-pci"]}).problems[neighbour]
+    assert problem.endswith("that must stay with the node: eno1 has the node's default route")

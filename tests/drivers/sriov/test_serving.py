@@ -133,3 +133,10 @@ async def test_on_the_plugins_own_file_it_is_ready_without_hardware_and_serves_w
             (vf,) = machine.add_nic("41", "a", 1)
             plugin = await kubelet.plugin("openshift.io/vf")
             await kubelet.until(lambda: plugin.health == {vf: "Healthy"})
+
+
+def test_a_name_that_is_too_long_for_an_attribute_costs_only_that(node, machine):
+    (vf,) = machine.add_nic("41", "a", 1)
+    node.serve(driver := machine.driver(resource(name="n" * 55)), api="dra")
+    assert node.admit(f"intel.com/{'n' * 55}").edits.env[f"PCIDEVICE_INTEL_COM_{'N' * 55}"] == vf
+    assert "Multus cannot find its claims" in Scan(driver).notes

@@ -51,10 +51,11 @@ def _networks(sysfs: Sysfs, names: _Names) -> Iterator[Suggestion]:
     comments, resources = [], []
     for function in sysfs.pci_functions(pci_class="02"):
         with sysfs.unreadable:
-            if count := len(function.virtual_functions):
+            for which, selector in _pools_of(function):
                 name = names.next("sriov").replace("-", "_")
-                comments.append(f"{count} VFs of {function}: pods ask for intel.com/{name}, through Multus")
-                resources.append({"resourceName": name, "selectors": {"rootDevices": [Quoted(function.address)]}})
+                comments.append(f"{which} of {function}: pods ask for intel.com/{name}, through Multus")
+                selectors = {"rootDevices": [Quoted(function.address)]} | selector
+                resources.append({"resourceName": name, "selectors": selectors})
     if resources:
         yield Suggestion("drivers", comments, {"use": "sriov", "options": {"resourceList": resources}})
     devices = [each for each in sysfs.rdma_devices() if not _is_virtual_function(each.owner)]
@@ -62,6 +63,14 @@ def _networks(sysfs: Sysfs, names: _Names) -> Iterator[Suggestion]:
         shared = {"resourceName": "shared", "rdmaHcaMax": 64, "selectors": {"ifNames": interfaces}}
         about = f"RDMA on {', '.join(interfaces)}: pods ask for rdma/shared"
         yield Suggestion("drivers", [about], {"use": "rdma", "options": {"configList": [shared]}})
+
+
+def _pools_of(function: PciFunction) -> list[tuple[str, dict[str, list[Quoted]]]]:
+    """Its VFs are one pool, or one for each of their drivers: a pod needs either an interface or a VFIO node."""
+    counts = Counter(each.driver for each in function.virtual_functions.values())
+    if len(drivers := sorted(counts.keys() - {""})) > 1:
+        return [(f"{counts[driver]} {driver} VFs", {"drivers": [Quoted(driver)]}) for driver in drivers]
+    return [(f"{counts.total()} VFs", {})] if counts else []
 
 
 def _is_virtual_function(owner: object) -> bool:

@@ -24,7 +24,7 @@ class Uplink:
 
     def __str__(self) -> str:
         above = "" if self.routed == self.interface.name else f" is under {self.routed}, which"
-        has = "the node's default route" if self.is_default else "routes, and the node shows no default route"
+        has = "the node's default route" if self.is_default else "routes, and no NIC has a default route"
         return linux.as_text(f"{self.interface.name}{above} has {has}")
 
 
@@ -41,8 +41,13 @@ class Routes:
 
     @cached_property
     def uplinks(self) -> list[Uplink]:
-        """What the default routes rest on. With none in sight, any route may be the node's only way out."""
-        return self._under(self.defaults or self.routed)
+        """What the default routes rest on. If that is no NIC, as with a tunnel, any route may be the only way out."""
+        return self._under(self.defaults) or self._under(self.routed)
+
+    @property
+    def untraced_default(self) -> str | None:
+        """The interface of a default route if no route leads to a NIC, as with PPPoE."""
+        return linux.as_text(self.defaults[0]) if self.defaults and not self.uplinks else None
 
     @cached_property
     def possible_uplinks(self) -> list[NetInterface]:
@@ -52,7 +57,7 @@ class Routes:
     def _under(self, names: Iterable[str]) -> list[Uplink]:
         tops = (self.interfaces[name] for name in dict.fromkeys(names) if name in self.interfaces)
         pairs = ((each, top.name) for top in tops for each in _with_all_below(top, self.interfaces))
-        return [Uplink(each, name, name in self.defaults) for each, name in pairs]
+        return [Uplink(each, name, name in self.defaults) for each, name in pairs if not _is_virtual(each)]
 
 
 def find_routes(sysfs: Sysfs) -> Routes | None:

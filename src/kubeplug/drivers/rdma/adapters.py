@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kubeplug.drivers.net import without_representors
 from kubeplug.drivers.rdma.options import Selector, pci_id
 from kubeplug.linux import NetInterface, PciFunction, RdmaDevice, Sysfs
 
@@ -25,7 +26,7 @@ class Adapter:
     is_software: bool
     interfaces: Sequence[NetInterface]
     link_types: dict[str, str]
-    """By the interface's name."""
+    """By the interface's name. Representors come last."""
     nodes: Sequence[str]
 
     def __str__(self) -> str:
@@ -81,12 +82,13 @@ def find_adapters(sysfs: Sysfs) -> Iterator[Adapter]:
     for function, devices in by_function.items():
         with sysfs.unreadable:
             interfaces = [each for each in function.net_interfaces if _is_directly_under(function, each)]
+            ports = without_representors(interfaces)
             yield Adapter(
                 devices=devices,
                 function=function,
                 is_software=False,
-                interfaces=interfaces,
-                link_types={each.name: each.link_type for each in interfaces},
+                interfaces=ports,
+                link_types={each.name: each.link_type for each in (*ports, *interfaces)},
                 nodes=[*(node for device in devices for node in device.nodes), *common],
             )
     for device in in_software:

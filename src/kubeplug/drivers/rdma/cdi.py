@@ -1,6 +1,7 @@
 """The CDI spec and the annotation of the plugin's --use-cdi."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from pathlib import Path
 
 from kubeplug import DeviceNode, Edits, Note
@@ -12,8 +13,10 @@ _ANNOTATION = "cdi.k8s.io/nvidia.com_net-rdma"
 _FILE = "kubeplug-net-rdma.json"
 
 
-def cdi_edits(adapters: Iterable[Adapter]) -> Edits:
-    return Edits(annotations={_ANNOTATION: ",".join(f"{_KIND}={adapter.name}" for adapter in adapters)})
+def cdi_edits(resource: str, adapters: Iterable[Adapter]) -> Edits:
+    """Each resource has its own key, since the kubelet keeps only the first value of one."""
+    key = f"{_ANNOTATION}-{sha256(resource.encode()).hexdigest()[:16]}"
+    return Edits(annotations={key: ",".join(f"{_KIND}={adapter.name}" for adapter in adapters)})
 
 
 def write_spec(directory: Path, adapters: Sequence[Adapter]) -> None:

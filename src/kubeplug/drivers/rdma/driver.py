@@ -6,6 +6,7 @@ from typing import Any
 
 from kubeplug import Api, Device, DeviceNode, Driver, Edits, Health, KubeplugError, Note, linux, name_some
 from kubeplug.drivers import cdi_specs
+from kubeplug.drivers.net import LONGEST_ATTRIBUTE
 from kubeplug.drivers.polling import Poller
 from kubeplug.drivers.rdma import cdi
 from kubeplug.drivers.rdma.adapters import Adapter, find_adapters
@@ -14,7 +15,6 @@ from kubeplug.drivers.rdma.options import RdmaOptions, ResourceConfig
 from kubeplug.linux import Sysfs
 
 _SUBSYSTEMS = "infiniband", "infiniband_verbs", "infiniband_mad", "net"
-_LONGEST_ATTRIBUTE = 64
 
 
 class Rdma(Driver[RdmaOptions]):
@@ -83,7 +83,7 @@ class Rdma(Driver[RdmaOptions]):
             id=id,
             resource=config.resource,
             replicas=[f"{prefix}{slot}" for slot in range(config.rdma_hca_max)],
-            edits=cdi.cdi_edits(pool)
+            edits=cdi.cdi_edits(config.resource, pool)
             if self._uses_cdi
             else Edits(nodes=[DeviceNode(node, permissions="rwm") for node in nodes]),
             health=Health.UNHEALTHY if exclusive else health,
@@ -139,7 +139,7 @@ def _attributes(resource: str, pool: Sequence[Adapter]) -> dict[str, str | int |
 
 
 def _fits(value: str | int | bool) -> bool:
-    return not isinstance(value, str) or (value.isprintable() and 0 < len(value.encode()) <= _LONGEST_ATTRIBUTE)
+    return not isinstance(value, str) or (value.isprintable() and 0 < len(value.encode()) <= LONGEST_ATTRIBUTE)
 
 
 def _own_attributes(resource: str, adapter: Adapter) -> dict[str, str | int | bool]:

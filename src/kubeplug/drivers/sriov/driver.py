@@ -1,11 +1,13 @@
 """The `sriov` driver."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from time import monotonic
 from types import MappingProxyType
 
 from kubeplug import Api, Choice, Device, Driver, Edits, Grant, KubeplugError, Note, linux
+from kubeplug.drivers.net import LONGEST_ATTRIBUTE
 from kubeplug.drivers.polling import Poller
 from kubeplug.drivers.sriov import cdi, preference
 from kubeplug.drivers.sriov.device_info import write_device_info
@@ -28,6 +30,7 @@ class Sriov(Driver[SriovOptions]):
     rescan_interval = 10.0  # No event tells that the default route has moved.
     reboot_releases = True
     _links: Mapping[str, Link] = MappingProxyType({})
+    _described: frozenset[tuple[str, str]] = frozenset()
 
     @cached_property
     def resources(self) -> dict[str, Resource]:
@@ -72,11 +75,23 @@ class Sriov(Driver[SriovOptions]):
         self._links = scan.links.present
         self._poller.follow(scan.links.files, until=scan.links.next_verdict)
         self._memory.replace(scan.to_remember)
-        if self._uses_cdi and self.state_directory:
-            # Not in `prepare`: after a reboot, the kubelet starts a pod with the names that it has stored.
-            devices = [each for each in findings if isinstance(each, Device)]
-            findings += cdi.renew_specs(cdi.kinds_of(self.resources), devices, self.host_root)
+        if self.served_through is Api.DRA:
+            too_long = f"Multus cannot find its claims, as the name has over {LONGEST_ATTRIBUTE} characters; shorten it"
+            pools = (pool for pool in self._pools if not pool.is_named_for_multus)
+            findings += (Note(f"{pool.name}: {too_long}", resource=pool.name) for pool in pools)
+        elif self.state_directory:
+            findings += self._renew_files([each for each in findings if isinstance(each, Device)])
         yield from findings
+
+    def _renew_files(self, devices: Sequence[Device]) -> Iterator[Note]:
+        """After a reboot they are gone, and the kubelet starts a pod with its stored answer, without `prepare`."""
+        described = {(device.resource, device.id): device for device in devices}
+        for key in described.keys() - self._described:
+            with suppress(KubeplugError):  # A grant says so.
+                write_device_info(described[key], self.host_root)
+        self._described = frozenset(described)
+        if self._uses_cdi:
+            yield from cdi.renew_specs(cdi.kinds_of(self.resources), devices, self.host_root)
 
     def prefer(self, choice: Choice) -> list[str]:
         return preference.prefer(choice, spread=self.resources[choice.resource].spread_over_pfs)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kubeplug.drivers.net import Routes, Uplink, find_routes
+from kubeplug.drivers.net import Routes, Uplink, find_routes, without_representors
 from kubeplug.drivers.sriov.memory import Rdma, Seen
 from kubeplug.drivers.sriov.options import DeviceType
 from kubeplug.linux import Entry, NetInterface, PciFunction, RdmaDevice, Sysfs, as_text
@@ -14,7 +14,6 @@ from kubeplug.linux import Entry, NetInterface, PciFunction, RdmaDevice, Sysfs, 
 _PCI_CLASSES: dict[DeviceType, str] = {"netDevice": "02", "accelerator": "12"}
 _LINK_TYPES = {"0200": "ether", "0207": "infiniband"}
 _SUBFUNCTION = re.compile(r"/([^/.]+\.sf\.[0-9]+)/")
-_UPLINK_PORT = re.compile(r"p[0-9]+")
 _VDPA_TYPES = {"virtio_vdpa": "virtio", "vhost_vdpa": "vhost"}
 
 
@@ -62,12 +61,7 @@ class Function:
 
     @cached_property
     def interfaces(self) -> list[NetInterface]:
-        """By name. In switchdev mode, a PF's representors are left out."""
-        found = [entry for entry in self._own("net") if isinstance(entry, NetInterface)]
-        if len(found) > 1:
-            uplinks = [each for each in found if _UPLINK_PORT.fullmatch(each.read("phys_port_name"))]
-            return sorted(uplinks or found, key=lambda interface: interface.name)
-        return found
+        return without_representors([entry for entry in self._own("net") if isinstance(entry, NetInterface)])
 
     @property
     def pf_name(self) -> str:
@@ -180,6 +174,8 @@ class View:
         """Why the node's own traffic needs a network function, or may."""
         if self.routes is None:
             return "the host's routes cannot be seen" if is_physical else None
+        if is_physical and (interface := self.routes.untraced_default):
+            return f"the node's default route is on {interface}, and any NIC could carry that"
         return str(self._uplinks[id]) if id in self._uplinks else None
 
     @cached_property

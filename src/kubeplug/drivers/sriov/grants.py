@@ -65,8 +65,11 @@ def _add_vfio(access: Access, function: Function) -> None:
             "turn the IOMMU on, or give it only to pods that you trust"
         )
     others = [member for member in function.view.iommu_group(group) if member.name != pci.name]
-    if blockers := [f"{member.name} is bound to {member.driver}" for member in others if member.blocks_vfio]:
-        access.problem = f"VFIO cannot open IOMMU group {group} while {name_some(blockers)}; bind that to vfio-pci too"
+    if blockers := [member for member in others if member.blocks_vfio]:
+        bound = name_some([f"{member.name} is bound to {member.driver}" for member in blockers])
+        need = next(filter(None, (function.view.need_of(member.name, is_physical=False) for member in blockers)), None)
+        advice = f"that must stay with the node: {need}" if need else "bind that to vfio-pci too"
+        access.problem = f"VFIO cannot open IOMMU group {group} while {bound}; {advice}"
     elif sharing := [member.hardware for member in others if member.is_vfio]:
         access.hardware += sharing
         access.warnings.append(f"only one pod at a time can open IOMMU group {group}, which has several functions")

@@ -10,11 +10,14 @@ SETTLING = 1.0
 """Seconds for which a link may be lost unreported."""
 RENEGOTIATION = 10.0
 """The same if VFs are made or removed meanwhile, for which many drivers reset the port."""
+RESET_DELAY = 3.0
+"""Seconds after such a change in which a loss is still put down to it."""
 
 
 @dataclass(frozen=True)
 class Link:
     vf_count: int
+    recounted_at: float
     lost_at: float | None = None
     patience: float = 0.0
     is_reported: bool = False
@@ -39,15 +42,16 @@ class Links:
             return
         vf_count = len(function.indexes) if function.pci.read("sriov_totalvfs") else 0
         problem, _ = self._readings[function.id] = _read(function)
+        link = self.before.get(function.id) or Link(vf_count, -math.inf, self.now)
+        if link.vf_count != vf_count:
+            link = replace(link, vf_count=vf_count, recounted_at=self.now)
         if not problem:
-            link = Link(vf_count)
-        elif (earlier := self.before.get(function.id)) is None:
-            link = Link(vf_count, self.now)
-        else:
-            link = earlier if earlier.lost_at is not None else Link(earlier.vf_count, self.now, SETTLING)
-            if link.vf_count != vf_count and link.patience and not link.is_reported:
-                link = replace(link, patience=RENEGOTIATION)
-        self.present[function.id] = replace(link, vf_count=vf_count)
+            link = Link(vf_count, link.recounted_at)
+        elif link.lost_at is None:
+            link = replace(link, lost_at=self.now, patience=SETTLING)
+        if link.patience and not link.is_reported and self.now - link.recounted_at < RESET_DELAY:
+            link = replace(link, patience=RENEGOTIATION)
+        self.present[function.id] = link
 
     def problem(self, function: Function) -> str:
         """Why it is unhealthy, or ""."""

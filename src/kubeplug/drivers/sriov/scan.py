@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubeplug import Device, Edits, Health, Note, name_some
+from kubeplug.drivers.net import LONGEST_ATTRIBUTE
 from kubeplug.drivers.sriov.functions import Function, View
 from kubeplug.drivers.sriov.grants import UnusableError, access_to, variables
 from kubeplug.drivers.sriov.links import Links
@@ -30,6 +31,11 @@ class Pool:
     name: str
     resource: Resource
     matchers: Sequence[Matcher]
+
+    @property
+    def is_named_for_multus(self) -> bool:
+        """Whether the name fits in an attribute."""
+        return len(self.name) <= LONGEST_ATTRIBUTE
 
 
 class Scan:
@@ -140,7 +146,7 @@ def _attributes(function: Function, pool: Pool, selector: Selector) -> dict[str,
     values: dict[str, str | int | None] = {
         **pci.standard_attributes,
         "k8s.cni.cncf.io/deviceID": function.id if is_network else None,
-        "k8s.cni.cncf.io/resourceName": pool.name if is_network else None,
+        "k8s.cni.cncf.io/resourceName": pool.name if is_network and pool.is_named_for_multus else None,
         "deviceType": function.type,
         "vendor": pci.vendor,
         "device": pci.device,
