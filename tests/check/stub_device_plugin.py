@@ -98,6 +98,8 @@ async def allocate(request):
     edits = {"devices": [] if "one-spec" in FAULTS else nodes, "cdi_devices": [{"name": f"example.com/{CLASS}=all"}]}
     if "first-device" in FAULTS:
         edits["envs"] = {"VISIBLE": next(iter(NODES))}
+    if "last-variable" in FAULTS:
+        edits["envs"] = {"VISIBLE": ids[-1]}
     if "clears-scratch" in FAULTS:
         SCRATCH.touch()
         edits["mounts"] = [{"host_path": str(SCRATCH), "container_path": "/scratch"}]

@@ -25,7 +25,8 @@ SHORT = NAME.partition(".")[0]
 ENDPOINT, REGISTRATION = ROOT / "plugins" / f"{SHORT}.sock", ROOT / "plugins_registry" / f"{SHORT}.sock"
 CHECKPOINT = ROOT / "plugins" / f"{SHORT}.json"
 CDI = Path("/var/run/cdi") if Path("/var/lib/kubelet") == ROOT else ROOT / "cdi"
-DEVICES = [f"{f'pid{os.getpid()}' if 'unstable-names' in FAULTS else 'dev'}-{number}" for number in range(3)]
+STEM = f"pid{os.getpid()}" if "unstable-names" in FAULTS else "own" if "takes-all-results" in FAULTS else "dev"
+DEVICES = [f"{STEM}-{number}" for number in range(3)]
 LEASE = 2
 
 CONFIG = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
@@ -60,11 +61,12 @@ async def api(path, body=None):
 
 async def publish():
     model = "x" * 67 if "long-attribute" in FAULTS else "stub"
+    shared = {"allowMultipleAllocations": True} if "says-shareable" in FAULTS else {}
     spec = {
         "driver": NAME,
         "nodeName": NODE,
         "pool": {"name": NODE, "generation": 1, "resourceSliceCount": 2 if "missing-slice" in FAULTS else 1},
-        "devices": [{"name": name, "attributes": {"model": {"string": model}}} for name in DEVICES],
+        "devices": [{"name": name, "attributes": {"model": {"string": model}}} | shared for name in DEVICES],
     }
     while True:
         if not await api(f"resourceslices/{NODE}-{SHORT}"):
@@ -80,7 +82,7 @@ def spec_path(uid):
 
 def write_spec(uid, names):
     def edits(name):
-        given = DEVICES[0] if "first-device" in FAULTS else name
+        given = DEVICES[0] if "first-device" in FAULTS else names[0] if "claims-first-device" in FAULTS else name
         nodes = [{"path": "/dev/kubeplug-gone"}] if "spec-lacks-node" in FAULTS else []
         if "first-index" in FAULTS:
             return {"env": [f"CLAIM={uid}", "VISIBLE=0"]}
@@ -104,9 +106,14 @@ async def prepare_one(claim):
     if not body or (body["metadata"]["uid"] != claim.uid and "ignores-uid" not in FAULTS):
         raise ValueError("no such claim")
     allocation = body["status"]["allocation"]["devices"]
-    requests = {result["device"]: result["request"] for result in allocation["results"]}
+    results = [result for result in allocation["results"] if result["driver"] == NAME or "takes-all-results" in FAULTS]
+    if "one-for-a-request" in FAULTS:
+        results = {result["request"]: result for result in results}.values()
+    requests = {result["device"]: result["request"] for result in results}
     names = list(requests)
     parameters = [entry["opaque"]["parameters"] for entry in allocation.get("config", ())]
+    if "reads-all-configs" in FAULTS and parameters:
+        raise ValueError("unknown kind of parameters")
     if "needs-parameters" in FAULTS and {"image": "a", "lanes": 2} not in parameters:  # This is sound.
         raise ValueError("image is required")
     if "one-bad-device" in FAULTS and DEVICES[-1] in names:
@@ -146,7 +153,7 @@ async def prepare(request):
         await asyncio.sleep(0.3)
         preparing.clear()
     answers = {}
-    for claim in request.claims:
+    for claim in request.claims[: 1 if "prepares-first-claim" in FAULTS else None]:
         try:
             answers[claim.uid] = {"devices": await prepare_one(claim)}
         except ValueError as error:
@@ -156,7 +163,7 @@ async def prepare(request):
 
 async def unprepare(request):
     answers = {}
-    for claim in request.claims:
+    for claim in request.claims[: 1 if "unprepares-first-claim" in FAULTS else None]:
         answers[claim.uid] = {}
         if "unprepare-reads-claim" in FAULTS and not await api(f"namespaces/default/resourceclaims/{claim.name}"):
             answers[claim.uid] = {"error": "claim not found"}

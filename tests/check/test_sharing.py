@@ -55,7 +55,9 @@ SOUND = {
     "replicas of a numbered device": (alike("gpu0-0 gpu0-1", "null"), {}),
     "licences": (alike("seat-0 seat-1", "SERVER=host0"), {}),
     "a list of all beside each one's own": (echoed("a b", "ALL=a,b"), {}),
-    "slots on one of two cards": (alike("slot-0 slot-1", "foo0"), host("/dev/foo0", "/dev/foo1")),
+    "slots on one of three cards": (alike("slot-0 slot-1", "foo0"), host("/dev/foo0", "/dev/foo1", "/dev/foo2")),
+    "a UUID and a counter": (alike(" ".join(f"{UUIDS.split()[0]}-{n}" for n in "01"), "nvidia0 nvidiactl"), {}),
+    "an address and a counter": (alike("0000:03:00.0-0 0000:03:00.0-1", "dri/renderD128"), {}),
     "a bus beside each one's node": ({"a": "i2c0 foo0", "b": "i2c0 foo1"}, host("/dev/i2c0", "/dev/i2c1")),
     "one of two libraries": (echoed("a b", "/opt/cuda12"), host("/opt/cuda11", "/opt/cuda12")),
 }
@@ -83,11 +85,17 @@ WRONG = {
     "the right node and the first variable": ({"d-0": "foo0 VISIBLE=d-0", "d-1": "foo1 VISIBLE=d-0"}, {}),
     "one node for the replicas of two": (alike("a::0 a::1 b::0 b::1", "foo0"), {"subject": "a.test/gpu.shared"}),
     "many PCI functions": (alike(" ".join(f"0000:3b:{n:02x}.0" for n in range(32)), "vfio/7 vfio/vfio"), {}),
+    "as many serials as cards": (
+        alike(" ".join(f"SN{n}X" for n in range(32)), "foo0"),
+        host(*(f"/dev/foo{n}" for n in range(32))),
+    ),
+    "functions of one card": (alike("0000:3b:02.0 0000:3b:02.1", "vfio/7"), {}),
     "a node that nobody gets": (echoed("a b", "foo0"), host("/dev/foo0", "/dev/foo1")),
     "a mount that nobody gets": (echoed("a b", "/mnt/disk0"), host("/mnt/disk0", "/mnt/disk1")),
     "hashes, and a node that nobody gets": (alike(HASHES, "foo0"), host("/dev/foo0", "/dev/foo1")),
 }
 EITHER = {
+    "as many slots as cards": (alike("slot-0 slot-1", "foo0"), host("/dev/foo0", "/dev/foo1")),
     "hashes": (alike(HASHES, "ttyS0"), host("/dev/ttyS0", "/dev/ttyS1", "/dev/ttyS2")),
     "channels of one node": (echoed("a b", "dma0"), {}),
     "a node that is one of a kind": (alike("0 1", "gpiomem"), {}),

@@ -123,4 +123,7 @@ def test_vfs_with_an_interface_and_those_under_vfio_are_different_resources(mach
     *_, last = machine.add_virtual_functions(pf, 3, "8086:1889", "iavf")
     machine.bind(last, "vfio-pci")
     assert "2 iavf VFs of" in suggested(machine)
-    assert {name: len(nodes) for name, nodes in served(machine).items()} == {"intel.com/sriov": 0, "intel.com/sriov_2": 2}
+    assert {name: len(nodes) for name, nodes in served(machine).items()} == {
+        "intel.com/sriov": 0,
+        "intel.com/sriov_2": 2,
+    }

@@ -95,7 +95,7 @@ async def test_the_user_gives_parameters_and_manifests(kubeconfig, tmp_path):
     run = partial(check, *DRA_STUB, "needs-parameters", kubeconfig=kubeconfig)
     given, bad = await asyncio.gather(
         run(
-            only=["dra.prepare*,dra.bad-claim-in-batch,plugin.pods"],
+            only=["dra.prepare*,dra.bad-claim-in-batch,dra.mixed-claim,plugin.pods"],
             parameters=read_parameters("{image: a, lanes: 2}"),
             manifests=[manifest("a")],
         ),
@@ -117,7 +117,7 @@ async def test_a_driver_without_devices_is_waited_for_once(kubeconfig, monkeypat
     monkeypatch.setattr(Harness, "wait", counting)
     outcomes = await check(*DRA_STUB, "long-attribute", only=["dra.prepare*"], timeouts=BRIEF, kubeconfig=kubeconfig)
     assert {(one.result, one.detail) for one in outcomes.values()} == {("skip", "stub.example.com publishes no device")}
-    assert waits == [None, 0, 0, 0]
+    assert waits == [None, 0, 0, 0, 0]
 
 
 def test_it_finds_out_that_it_needs_an_api_server_and_ctrl_c_ends_that_too():

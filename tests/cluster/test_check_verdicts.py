@@ -135,6 +135,23 @@ def prepared_claims_that_fail_the_check_fail_real_pods(cluster):
     assert ending(cluster, "narrow") == "none\n"
 
 
+def more_than_one_of_a_thing_fails_real_pods(cluster):
+    def warned(pod, text):
+        cluster.wait(lambda: text in cluster.kubectl("describe", "pod", pod))
+
+    claims.create_claim(cluster, "pair", {"name": "a", "exactly": {"deviceClassName": "one-for-a-request", "count": 2}})
+    create_pod(cluster, "pair", running("env | grep -c STUB_dev"))
+    classes = "takes-all-results", "one-for-a-request"
+    claims.create_claim(cluster, "mixed", *({"name": each, "exactly": {"deviceClassName": each}} for each in classes))
+    create_pod(cluster, "mixed", {})
+    for name in "this", "that":
+        claim(cluster, name, "prepares-first-claim")
+    claims.create_pod(cluster, "two-claims", "this", "that")
+    assert ending(cluster, "pair") == "1\n"
+    warned("mixed", "no such device")
+    warned("two-claims", "skipped 1 ResourceClaims")
+
+
 def test_each_verdict_holds_for_real_pods(cluster):
     """The cases mostly wait, so they run at once."""
     cases = (
@@ -142,8 +159,10 @@ def test_each_verdict_holds_for_real_pods(cluster):
         answers_that_fail_the_check_fail_real_pods,
         a_first_process_without_a_handler_uses_its_whole_grace_period,
         prepared_claims_that_fail_the_check_fail_real_pods,
+        more_than_one_of_a_thing_fails_real_pods,
     )
-    with dra_drivers(cluster, ["first-request", "first-device"]), ThreadPoolExecutor(len(cases)) as pool:
+    faults = "first-request", "first-device", "one-for-a-request", "takes-all-results", "prepares-first-claim"
+    with dra_drivers(cluster, faults), ThreadPoolExecutor(len(cases)) as pool:
         futures = [pool.submit(case, cluster) for case in cases]
     if errors := [error for future in futures if (error := future.exception())]:
         raise BaseExceptionGroup("not as the check says", errors)

@@ -42,14 +42,23 @@ def is_named_after(subject: str, host_paths: Collection[str]) -> bool:
 
 def are_replicas(ids: Collection[str], nodes: Collection[str], values: Collection[str]) -> bool:
     """Whether IDs count the users of one device, which gives these nodes and variables."""
-    if all(_REPLICA.fullmatch(id) or _SAYS_SHARED.search(id) for id in ids):
-        return True
-    if len(ids) > MOST_CARDS and not all(re.search(_PCI_ADDRESS, id) for id in ids):
+    if all(map(_REPLICA.fullmatch, ids)):
         return True
     stem, *others = {found[1] if (found := _NUMBERED.fullmatch(id)) else id for id in ids}
     is_named = any(_plain(stem).endswith(_plain(basename(node))) for node in nodes)
+    is_named |= set(ids) != {stem} and bool(re.search(f"({_PCI_ADDRESS}|{_UUID})$", stem, re.I))
     # A plain word in a variable, as in KIND=gpu, is the kind and not the device.
     return not others and (is_named or bool(_INDEXED.fullmatch(stem)) or (stem in values and not stem.isalpha()))
+
+
+def are_slots(ids: Collection[str]) -> bool:
+    """Whether a word in each says so. A card can be named after its slot too."""
+    return all(map(_SAYS_SHARED.search, ids))
+
+
+def are_too_many(ids: Collection[str]) -> bool:
+    """To be cards."""
+    return len(ids) > MOST_CARDS and not all(re.search(_PCI_ADDRESS, id) for id in ids)
 
 
 def device_of(id: str) -> str:

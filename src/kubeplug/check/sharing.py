@@ -71,7 +71,8 @@ class Answers:
 
     def doubts(self) -> Iterator[str]:
         device, *others = {contents.device for contents in self.by_id.values()}
-        if self.shared is None and device and not others and not self._is_on_purpose:
+        is_explained = self._is_on_purpose or (self._looks_like_slots and not any(self._passed_over()))
+        if self.shared is None and device and not others and not is_explained:
             yield (
                 f"{some(self.by_id)} all give {device}, so pods share it; say whether that is meant, "
                 f"with --shared {self.subject} or --exclusive {self.subject}"
@@ -93,13 +94,14 @@ class Answers:
         for text in sorted(common.nodes | common.rest):
             if owner := _owner(list(self.by_id), _value(text).__eq__):
                 yield f"{all_give} {text}, which is {some([owner])}'s"
-        if self._is_on_purpose:
+        if self._is_on_purpose or naming.are_slots(self.by_id):
             return
         advice = f"if that is meant, pass --shared {self.subject}"
         for path, others in self._passed_over():
             yield f"{all_give} {path}, and none gives {some(sorted(others))}; {advice}"
         is_identical = len(set(self.by_id.values())) == 1
-        if is_identical and naming.is_one_of_several(common.nodes, common.values) and not naming.are_hashes(self.by_id):
+        could_be_cards = not naming.are_hashes(self.by_id) and not naming.are_too_many(self.by_id)
+        if is_identical and could_be_cards and naming.is_one_of_several(common.nodes, common.values):
             yield f"{all_give} {common}, and no name says that pods are to share it; {advice}"
 
     def _passed_over(self) -> Iterator[tuple[str, Set[str]]]:
@@ -129,6 +131,11 @@ class Answers:
             or naming.is_named_after(self.subject, common.nodes)
             or naming.are_replicas(self.by_id, common.nodes, common.values)
         )
+
+    @property
+    def _looks_like_slots(self) -> bool:
+        """Only a guess, which the host's own nodes outweigh."""
+        return naming.are_slots(self.by_id) or naming.are_too_many(self.by_id)
 
     def _alike(self, view: Callable[[Contents], Contents]) -> list[tuple[list[str], Contents]]:
         groups: defaultdict[Contents, list[str]] = defaultdict(list)

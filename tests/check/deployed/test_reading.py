@@ -201,3 +201,11 @@ def test_a_cluster_or_a_node_that_is_away(world, run):
     assert "you may not get nodes" in run(status=2).output
     world.faults = {"away"}
     assert "is 'c' the right context?" in run(status=1).output
+
+
+def test_a_class_without_a_guard_fails_on_another_drivers_device(world, check):
+    unguarded = device_class(selectors=cel(f'device.attributes["{DRIVER}"].model == "A100"'))
+    nic = devices(device("nic-0"))
+    nic["spec"]["driver"] = "nic.test"
+    world.objects += [NO_NODE, devices(device()), nic, unguarded]
+    assert check("--driver", DRIVER, status=1)["classes"].startswith(f"fail: the class {DRIVER} fails on nic-0")

@@ -116,6 +116,7 @@ async def classes(trial: Trial) -> str:
     known = survey.fleet.classes
     if not (devices := [device for driver in trial.drivers for device in survey.devices(driver)]):
         raise Skip("there is no device to select")
+    others = [device for driver in survey.drivers if driver not in trial.drivers for device in survey.devices(driver)]
     failures = [f"there is no class {name}{_hint(name, list(known))}" for name in named if name not in known]
     warnings: list[str] = []
     unread, seen = [], []
@@ -126,7 +127,9 @@ async def classes(trial: Trial) -> str:
         selected, drivers = [key for key in verdicts if verdicts[key] is True], set(drivers_named(found.selectors))
         is_ours = bool(named or selected or drivers & set(trial.drivers))
         reachable.update(selected)
-        if broken := [(key[2], error) for key, error in errors.items() if not isinstance(error, CannotEvaluate)]:
+        beside = {device.key: selects(found.selectors, device) for device in others if is_ours}
+        faults = [(key[2], error) for key, error in (errors | beside).items() if isinstance(error, SelectorError)]
+        if broken := [(name, error) for name, error in faults if not isinstance(error, CannotEvaluate)]:
             # The scheduler does not pass over such a device: it gives up on the claim.
             text = f"the class {found.name} fails on {broken[0][0]}, and so do its claims: {broken[0][1]}"
             (failures if is_ours else warnings).append(text)

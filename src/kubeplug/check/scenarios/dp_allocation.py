@@ -175,6 +175,11 @@ async def allocate_several(harness: Harness) -> str:
                 raise Fail(f"{what} gives one device's answer, without {some(lost)}")
         if given.devices < (expected := frozenset().union(*(one.devices for one in alone))):
             warnings.append(f"{what} leaves out {some(sorted(expected - given.devices))}")
+        for variable in given.variables:
+            name = variable.partition("=")[0]
+            values = {one.edits.env.get(name) for one in alone}
+            if len(values - {None}) == len(alone) > 1 and given.edits.env.get(name) in values:
+                warnings.append(f"{what} sets {some([variable])}, as for only one of them")
     judge(warnings=warnings)
     return f"up to {max(len(given.ids) for given in answers)} devices for one container"
 

@@ -92,13 +92,22 @@ class DriverClaims:
 
     async def for_a_vanished_device(self) -> Claim:
         pool = (await published(self._harness, self.driver))[0].pool
-        claim, cluster = await self._create(Request(driver=self.driver)), self._harness.node.cluster
+        result = {"request": Request.name, "driver": self.driver, "pool": pool, "device": "kubeplug-check-gone"}
+        return await self.with_results([result])
+
+    async def with_results(self, results: Sequence[Object]) -> Claim:
+        """A claim that no scheduler has seen, with a request for each result. Another driver's has parameters too."""
+        claim = await self._create(*(Request(name=result["request"], driver=self.driver) for result in results))
+        cluster = self._harness.node.cluster
         body = await cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-        result = {"request": Request().name, "driver": self.driver, "pool": pool, "device": "kubeplug-check-gone"}
-        parameters = self._harness.settings.parameters
-        config = {"source": "FromClaim", "opaque": {"driver": self.driver, "parameters": parameters}}
+        parameters = {result["driver"]: {"kind": "OtherConfig"} for result in results}
+        config = [
+            {"source": "FromClaim", "opaque": {"driver": driver, "parameters": given}}
+            for driver, given in {**parameters, self.driver: self._harness.settings.parameters}.items()
+            if given is not None
+        ]
         body["status"] = {
-            "allocation": {"devices": {"results": [result], "config": [] if parameters is None else [config]}},
+            "allocation": {"devices": {"results": list(results), "config": config}},
             "reservedFor": [{"resource": "pods", "name": claim.name, "uid": str(uuid4())}],
         }
         await cluster.update_status(RESOURCE_CLAIMS, body)
@@ -136,9 +145,12 @@ class DriverClaims:
 
     async def prepare(self, claim: Claim, occasion: str = "", *, turns: int = 1) -> PrepareAnswer:
         """Prepares the claim, and fails the scenario where the pod would be stuck."""
-        answers = await self.ask(claim, turns=turns)
-        _accept(f"prepare{occasion}", claim, {uid: answer.error for uid, answer in answers.items()})
-        return answers[claim.uid]
+        return (await self.prepare_all([claim], occasion, turns=turns))[claim.uid]
+
+    async def prepare_all(self, claims: Sequence[Claim], occasion: str, *, turns: int = 1) -> dict[str, PrepareAnswer]:
+        answers = await self.ask(*claims, turns=turns * len(claims))
+        _accept(f"prepare{occasion}", claims, {uid: answer.error for uid, answer in answers.items()})
+        return answers
 
     async def try_one(self, occasion: str) -> None:
         """Prepares and unprepares a new claim."""
@@ -152,8 +164,17 @@ class DriverClaims:
         return ids
 
     async def unprepare(self, claim: Claim, occasion: str = "") -> None:
-        reply = await self._call(dra_methods.UNPREPARE, [claim])
-        _accept(f"unprepare{occasion}", claim, {uid: answer.error for uid, answer in reply.claims.items()})
+        await self.unprepare_all([claim], occasion)
+
+    async def unprepare_all(self, claims: Sequence[Claim], occasion: str) -> None:
+        reply = await self._call(dra_methods.UNPREPARE, claims, len(claims))
+        _accept(f"unprepare{occasion}", claims, {uid: answer.error for uid, answer in reply.claims.items()})
+
+    async def end(self, claim: Claim) -> None:
+        """Frees its devices for another claim."""
+        await self.unprepare(claim)
+        await self._harness.node.delete_claim(claim)
+        self._made.remove(claim)
 
     async def _call(self, methods: Mapping[str, Unary[Any, Reply]], claims: Sequence[Claim], turns: int = 1) -> Reply:
         harness = self._harness
@@ -174,12 +195,13 @@ class DriverClaims:
                 await self._harness.node.delete_claim(claim)
 
 
-def _accept(what: str, claim: Claim, errors: Mapping[str, str]) -> None:
-    if claim.uid not in errors:
-        raise Fail(f"the answer to {what} has no result under the claim's UID")
-    if errors[claim.uid]:
-        raise Fail(f"{what} failed: {some([errors[claim.uid]])}")
-    if others := errors.keys() - {claim.uid}:
+def _accept(what: str, claims: Sequence[Claim], errors: Mapping[str, str]) -> None:
+    for claim in claims:
+        if claim.uid not in errors:
+            raise Fail(f"the answer to {what} has no result under the UID of {claim.name}")
+        if errors[claim.uid]:
+            raise Fail(f"{what} failed: {some([errors[claim.uid]])}")
+    if others := errors.keys() - {claim.uid for claim in claims}:
         raise Fail(f"the answer to {what} has results for claims that were not asked for: {some(others)}")
 
 

@@ -16,10 +16,10 @@ from kubeplug.model.text import counted
 SUITE = Suite()
 
 _SAMPLE = 8
-_NEEDS_CDI = [*NEEDS_PREPARE, "dra.cdi-names"]
+NEEDS_CDI = [*NEEDS_PREPARE, "dra.cdi-names"]
 
 
-async def _claim_each(harness: Harness, claims: DriverClaims, most: int, least: int = 1) -> dict[str, Claim]:
+async def claim_each(harness: Harness, claims: DriverClaims, most: int, least: int = 1) -> dict[str, Claim]:
     """A claim for each of a sample of devices, by name. One that overlaps an earlier one is left out."""
     names = list(dict.fromkeys(device.body["name"] for device in await usable(harness, claims.driver)))
     found: dict[str, Claim] = {}
@@ -37,6 +37,12 @@ def _contents(harness: Harness, answer: PrepareAnswer) -> Contents:
     return harness.runtime.contents(Edits(cdi_devices=answer.cdi_ids))
 
 
+async def prepared_contents(harness: Harness, claims: DriverClaims, claim: Claim, occasion: str) -> Contents:
+    """Prepares the claim, and returns what can be compared with another's."""
+    contents = _contents(harness, await claims.prepare(claim, occasion))
+    return Contents(contents.nodes, frozenset(_anonymous(text, claim) for text in contents.rest))
+
+
 def _anonymous(text: str, claim: Claim) -> str:
     """A variable with its claim's name differs whatever the device is. A mount of the claim's own may hold anything."""
     return text if text.startswith("/") else text.replace(claim.uid, "*").replace(claim.name, "*")
@@ -45,12 +51,19 @@ def _anonymous(text: str, claim: Claim) -> str:
 @SUITE.add(
     "dra.prepare-each",
     why="The scheduler picks any published device, and the kubelet prepares the claims of several pods at once.",
-    fix="Publish only devices that can be prepared, and let calls overlap or wait for each other.",
-    needs=_NEEDS_CDI,
+    fix="Publish only devices that can be prepared, and let calls overlap or wait for each other. "
+    "Give one with allowMultipleAllocations to several claims.",
+    needs=NEEDS_CDI,
 )
 @for_each_driver
 async def prepare_each(harness: Harness, claims: DriverClaims) -> str:
-    each = await _claim_each(harness, claims, _SAMPLE)
+    each = await claim_each(harness, claims, _SAMPLE)
+    summary = f"{counted(len(each), 'device')}, all at once"
+    for device in await usable(harness, claims.driver):
+        if device.is_shareable and (name := device.body["name"]) in each:
+            with suppress(Skip):
+                each[f"a second share of {name}"] = await claims.allocated(device=name)
+            break
     calls = [claims.prepare(claim, f" of {name}", turns=len(each)) for name, claim in each.items()]
     for answer in await asyncio.gather(*calls, return_exceptions=True):
         if isinstance(answer, BaseException):
@@ -58,14 +71,14 @@ async def prepare_each(harness: Harness, claims: DriverClaims) -> str:
         judge(failures=harness.runtime.unresolved(answer.cdi_ids))
     for name, claim in each.items():
         await claims.unprepare(claim, f" of {name}")
-    return f"{counted(len(each), 'device')}, all at once"
+    return summary
 
 
 @SUITE.add(
     "dra.prepare-several",
     why="A container that names one request of a claim gets only the devices that the answer lists under that name.",
     fix="Answer with every allocated device, each with its own request in request_names.",
-    needs=_NEEDS_CDI,
+    needs=NEEDS_CDI,
 )
 @for_each_driver
 async def prepare_several(harness: Harness, claims: DriverClaims) -> str:
@@ -90,11 +103,11 @@ async def prepare_several(harness: Harness, claims: DriverClaims) -> str:
     "dra.claims-apart",
     why="A container is created from the CDI specs as they are then, long after other claims have come and gone.",
     fix="Give each claim a spec file and CDI names of its own, and delete only those when it is unprepared.",
-    needs=_NEEDS_CDI,
+    needs=NEEDS_CDI,
 )
 @for_each_driver
 async def claims_apart(harness: Harness, claims: DriverClaims) -> str:
-    first, second = (await _claim_each(harness, claims, 2, 2)).values()
+    first, second = (await claim_each(harness, claims, 2, 2)).values()
     if not (answer := await claims.prepare(first)).cdi_ids:
         raise Skip("the answer has no CDI ID")
     before = _contents(harness, answer)
@@ -111,14 +124,11 @@ async def claims_apart(harness: Harness, claims: DriverClaims) -> str:
     "dra.distinct-devices",
     why="Nothing compares an answer with the allocation, so pods that get one device for two names share it.",
     fix="Prepare the very device that the allocation names. If names stand for one device on purpose, use --shared.",
-    needs=[*_NEEDS_CDI, "dra.prepare-each"],
+    needs=[*NEEDS_CDI, "dra.prepare-each"],
 )
 @for_each_driver
 async def distinct_devices(harness: Harness, claims: DriverClaims) -> str:
-    each = await _claim_each(harness, claims, _SAMPLE, 2)
-    by_name = {}
-    for name, claim in each.items():
-        contents = _contents(harness, await claims.prepare(claim, f" of {name}"))
-        by_name[name] = Contents(contents.nodes, frozenset(_anonymous(text, claim) for text in contents.rest))
+    each = await claim_each(harness, claims, _SAMPLE, 2)
+    by_name = {name: await prepared_contents(harness, claims, claim, f" of {name}") for name, claim in each.items()}
     shared = harness.settings.is_shared(claims.driver)
     return judge_sharing([Answers(claims.driver, by_name, shared, like=harness.runtime.like)])

@@ -39,13 +39,17 @@ def as_manifests(given: ManifestsLike) -> Manifests:
         manifests = parse_manifests(given.encode(errors="backslashreplace"), "manifests")
     elif isinstance(given, Mapping | list | tuple):
         documents = [given] if isinstance(given, Mapping) else given
-        manifests = read_manifests([document_from_data(each, "pod") for each in documents if each is not None])
+        manifests = read_manifests([document_from_data(each, _source(each)) for each in documents if each is not None])
     elif isinstance(given, Manifests):
         manifests = given
     else:
         raise ConfigError(f"expected a file's path, YAML text, or manifests as dicts, not {type(given).__name__}")
     claims = tuple(replace(each, spec=checked_claim(each.spec)) for each in manifests.claims)
     return replace(manifests, pods=tuple(map(_checked_spec, manifests.pods)), claims=claims)
+
+
+def _source(document: object) -> str:
+    return "manifests" if isinstance(document, Mapping) and document.get("kind", "Pod") != "Pod" else "pod"
 
 
 def pod_manifests(pod: PodLike, name: str | None = None) -> Manifests:
