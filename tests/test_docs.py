@@ -85,5 +85,5 @@ async def test_a_driver_finds_its_device(source, tmp_path):
 
 def test_the_chart_shows_the_tables_figures():
     page = chart.PAGE.read_text()
-    assert [len(measures) > 4 for _, measures in chart.ratios(page)] == [True, True]
+    assert [len(measures) > 4 for _, measures in chart.ratios(page)] == [True] * 3
     assert chart.CHART.read_text() == chart.draw(page), "run `python -m benchmarks.chart`"
