@@ -117,6 +117,7 @@ DEVICE_PLUGIN = [
     Fault("dp.sigterm", "leaves-socket", "warn", ".sock behind"),
     Fault("dp.start-before-kubelet", "needs-kubelet", "fail", "0 of 3 allocatable", BRIEF),
     Fault("dp.reboot", "slow", "fail", "UnexpectedAdmissionError"),
+    Fault("dp.reboot", "returns-briefly", "fail", "UnexpectedAdmissionError"),
     Fault("dp.leak-descriptors", "leaks-descriptors", "warn", "after every 15 restarts", SOON),
     Fault("dp.leak-threads", "leaks-threads", "warn", "after every 15 restarts", SOON),
     Fault("dp.leak-memory", "leaks-memory", "warn", "MiB, after every", SOON),

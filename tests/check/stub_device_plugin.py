@@ -182,6 +182,9 @@ def identity(path):
     return None
 
 
+was_registered = []
+
+
 async def register_once():
     """Returns when it is time to register again."""
     stream_ended = asyncio.Event()
@@ -232,6 +235,11 @@ async def register_once():
             await kubelet.call(methods.REGISTER, request)
         print("registered", flush=True)
         leak()
+        if "returns-briefly" in FAULTS and was_registered:
+            await asyncio.sleep(0.3)
+            await stack.aclose()
+            await asyncio.Event().wait()
+        was_registered.append(path)
         while identity(KUBELET) == kubelet_file and not stream_ended.is_set():
             if "ignores-socket" not in FAULTS and not path.exists():
                 return

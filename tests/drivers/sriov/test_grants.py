@@ -164,3 +164,9 @@ def test_device_information_is_back_after_a_reboot_that_brings_no_allocate(machi
     assert not machine.path(INFO).exists()  # Looking changes nothing.
     node.serve(machine.driver())
     assert device_info(machine, vf)["pci"] == {"pci-address": vf}
+
+
+def test_a_scan_that_saw_the_interface_just_before_a_rebind_still_gives_the_vfio_nodes(machine):
+    (vf,) = machine.add_nic("41", "a", 1, "vfio-pci")
+    machine.add_net_interface(vf, "av0")
+    assert [node.host_path for node in machine.scan().prepare().nodes] == ["/dev/vfio/vfio", "/dev/vfio/0"]

@@ -208,7 +208,7 @@ async def reboot(harness: Harness) -> str:
         raise Skip(f"no pod was admitted before the reboot: {some(pod.message or 'no answer' for pod in refused)}")
     await reboot_without_admission(harness)
     left = node.timers.admission_delay - harness.clock.since(node.kubelet_started_at)
-    await harness.wait(lambda: not harness.missing(node.kubelet_started_at), left)
+    await harness.clock.sleep(left)  # All of it, as a plugin may list its devices and then register again.
     node.kubelet.workers.resume(0)
     # A hanging PreStartContainer comes after admission.
     await harness.wait(lambda: all(pod.phase is not Phase.PENDING for pod in node.pods), harness.timeouts.slow)

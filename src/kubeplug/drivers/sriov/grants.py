@@ -33,8 +33,9 @@ class Access:
 
 def access_to(function: Function, resource: Resource, selector: Selector) -> Access:
     access = Access({"generic": {"deviceID": function.id}}, function.hardware)
-    if not function.subfunction and not function.interfaces:
-        if function.pci.is_vfio:
+    if not function.subfunction:
+        # In a rebind, a scan can see the old interface and then the new driver.
+        if "vfio" in function.pci.driver or (not function.interfaces and function.pci.is_vfio):
             _add_vfio(access, function)
         elif "uio" in function.pci.driver:
             _add_uio(access, function)
