@@ -271,9 +271,7 @@ async def keep_registered():
         if "exits-at-restart" in FAULTS:
             sys.exit(1)
         if "gives-up" in FAULTS:  # It takes a restart that soon follows another for an echo.
-            kubelet_file = identity(KUBELET)
-            await asyncio.sleep(0.1)
-            if time.monotonic() - last_restart < 5 or kubelet_file != identity(KUBELET):
+            if time.monotonic() - last_restart < 60:
                 await asyncio.Event().wait()
             last_restart = time.monotonic()
         if "slow" in FAULTS:

@@ -63,7 +63,9 @@ async def restart_burst(harness: Harness) -> str:
     for pause in _BURST_PAUSES:
         await restart_kubelet(harness)
         await asyncio.sleep(pause)
-    return await _judge_return(harness, await wait_for_recovery(harness, await restart_kubelet(harness)))
+    # On a busy machine the plugin may see the whole burst as one restart, so one more follows its return.
+    recoveries = [await wait_for_recovery(harness, await restart_kubelet(harness)) for _ in range(2)]
+    return await _judge_return(harness, max(recoveries, key=lambda one: (bool(one.exited), one.seconds)))
 
 
 @SUITE.add(
