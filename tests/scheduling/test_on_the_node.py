@@ -148,3 +148,8 @@ async def test_an_allocation_has_the_configuration_of_the_requests_that_were_gra
     entries = (await scheduler.allocate("c"))["status"]["allocation"]["devices"]["config"]
     found = [(each["source"], each["requests"], each["opaque"]["parameters"]) for each in entries]
     assert found == [("FromClass", ["a", "b/some"], {"from": "class"}), ("FromClaim", ["b"], {"for": "b"})]
+
+
+def test_a_mistake_in_another_kind_of_object_is_not_put_down_to_a_pod(node):
+    with pytest.raises(ConfigError, match=r"^manifests: spec.selectors"):
+        node.apply({"kind": "DeviceClass", "metadata": {"name": "k"}, "spec": {"selectors": "x"}})

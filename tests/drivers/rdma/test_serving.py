@@ -80,8 +80,9 @@ def test_another_adapter_in_the_resource_withholds_nothing(node, cards):
 def test_use_cdi_gives_the_plugins_annotation_and_a_spec_that_resolves_it(node, cards):
     node.serve(driver(cards, entry(), useCdi=True, cdiDirectory=str(node.root / "cdi")))
     pod = node.admit(SHARED)
-    ((key, names),) = pod.edits.annotations.items()
-    assert (key.startswith("cdi.k8s.io/"), names) == (True, f"nvidia.com/net-rdma={IB},nvidia.com/net-rdma={ROCE}")
+    assert pod.edits.annotations == {
+        "cdi.k8s.io/nvidia.com_net-rdma-d29b135f50b96196": f"nvidia.com/net-rdma={IB},nvidia.com/net-rdma={ROCE}"
+    }
     (spec,) = (json.loads(path.read_text()) for path in (node.root / "cdi").iterdir())
     described = {each["name"]: {n["path"] for n in each["containerEdits"]["deviceNodes"]} for each in spec["devices"]}
     assert (granted(pod), described) == (nodes(0, 1), {IB: nodes(0), ROCE: nodes(1), INTEL: nodes(2)})

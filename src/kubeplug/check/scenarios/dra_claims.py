@@ -100,12 +100,11 @@ class DriverClaims:
         claim = await self._create(*(Request(name=result["request"], driver=self.driver) for result in results))
         cluster = self._harness.node.cluster
         body = await cluster.get(RESOURCE_CLAIMS, claim.name, namespace=claim.namespace)
-        parameters = {result["driver"]: {"kind": "OtherConfig"} for result in results}
-        config = [
-            {"source": "FromClaim", "opaque": {"driver": driver, "parameters": given}}
-            for driver, given in {**parameters, self.driver: self._harness.settings.parameters}.items()
-            if given is not None
-        ]
+        others = [result["driver"] for result in results if result["driver"] != self.driver]
+        opaque: list[Object] = [{"driver": driver, "parameters": {"kind": "OtherConfig"}} for driver in others]
+        if (parameters := self._harness.settings.parameters) is not None:
+            opaque.append({"driver": self.driver, "parameters": parameters})
+        config = [{"source": "FromClaim", "opaque": each} for each in opaque]
         body["status"] = {
             "allocation": {"devices": {"results": list(results), "config": config}},
             "reservedFor": [{"resource": "pods", "name": claim.name, "uid": str(uuid4())}],

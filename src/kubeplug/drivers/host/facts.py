@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kubeplug.drivers.attributes import LONGEST_ATTRIBUTE
 from kubeplug.linux import PciFunction, UsbDevice
 
 Attributes = dict[str, str | int]
@@ -9,7 +10,6 @@ Hardware = UsbDevice | PciFunction
 
 _PROPERTIES = {"class": "pci_class"}
 """Of the criteria that `kubeplug.linux` calls by another name."""
-_LONGEST_ATTRIBUTE = 64
 
 
 def fact(hardware: Hardware, criterion: str) -> str:
@@ -39,7 +39,7 @@ def is_bridge(function: PciFunction) -> bool:
 def attributes(values: Mapping[str, str | int | None]) -> Attributes:
     """Drops the unknown values, and cuts text to what a ResourceSlice takes."""
     return {
-        name: value.encode(errors="replace")[:_LONGEST_ATTRIBUTE].decode(errors="ignore")
+        name: value.encode(errors="replace")[:LONGEST_ATTRIBUTE].decode(errors="ignore")
         if isinstance(value, str)
         else value
         for name, value in values.items()

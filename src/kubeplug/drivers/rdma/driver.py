@@ -6,7 +6,7 @@ from typing import Any
 
 from kubeplug import Api, Device, DeviceNode, Driver, Edits, Health, KubeplugError, Note, linux, name_some
 from kubeplug.drivers import cdi_specs
-from kubeplug.drivers.net import LONGEST_ATTRIBUTE
+from kubeplug.drivers.attributes import LONGEST_ATTRIBUTE
 from kubeplug.drivers.polling import Poller
 from kubeplug.drivers.rdma import cdi
 from kubeplug.drivers.rdma.adapters import Adapter, find_adapters

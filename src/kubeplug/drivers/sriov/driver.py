@@ -7,7 +7,7 @@ from time import monotonic
 from types import MappingProxyType
 
 from kubeplug import Api, Choice, Device, Driver, Edits, Grant, KubeplugError, Note, linux
-from kubeplug.drivers.net import LONGEST_ATTRIBUTE
+from kubeplug.drivers.attributes import LONGEST_ATTRIBUTE
 from kubeplug.drivers.polling import Poller
 from kubeplug.drivers.sriov import cdi, preference
 from kubeplug.drivers.sriov.device_info import write_device_info

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubeplug import Device, Edits, Health, Note, name_some
-from kubeplug.drivers.net import LONGEST_ATTRIBUTE
+from kubeplug.drivers.attributes import LONGEST_ATTRIBUTE
 from kubeplug.drivers.sriov.functions import Function, View
 from kubeplug.drivers.sriov.grants import UnusableError, access_to, variables
 from kubeplug.drivers.sriov.links import Links
