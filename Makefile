@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # More than there are cores, since many tests wait for other processes.
 WORKERS ?= 4
+# Directories of tests/ that `make test` leaves out.
+WITHOUT ?=
+# The cluster's tests run in this many processes, each with a cluster of its own.
+LABS ?= 3
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 export TAG ?= v$(VERSION)
@@ -20,7 +24,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kubeplug demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=$(WORKERS) --maxschedchunk=1
+	$(BIN)/pytest --numprocesses=$(WORKERS) --maxschedchunk=1 $(addprefix --ignore=tests/,$(WITHOUT))
 
 lab:
 	tests/cluster/lab/install
@@ -28,7 +32,7 @@ lab:
 	tests/cluster/install-systemd
 
 test-cluster: $(VENV)/.dev lab
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m cluster --numprocesses=$(LABS) --dist=loadfile --no-loadscope-reorder --durations=10
 
 test-kernel: $(VENV)/.dev
 	tests/kernel/install

@@ -5,25 +5,27 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import chain
 
 from benchmarks.against import compare
 from tests.support.revisions import NoSuchRevision
 
-ANYWHERE = ["device_plugin", "nvidia", "amd", "sriov", "scale", "holdings", "host", "churn", "node", "scheduler"]
-ON_THE_LAB = ["dra", "dra_scale", "api_load", "handover"]
+BESIDE_PEERS = ["device_plugin", "nvidia", "amd", "agents"]
+ANYWHERE = [*BESIDE_PEERS, "sriov", "scale", "holdings", "host", "churn", "node", "scheduler"]
+ON_THE_LAB = ["dra", "dra_scale", "slice_writes", "api_load", "handover"]
 PEER_OPTIONS = {
     "device_plugin": ["generic-device-plugin"],
-    "nvidia": ["nvidia-device-plugin", "gpu-feature-discovery", "nvml"],
+    "nvidia": ["nvidia-device-plugin", "nvml"],
     "amd": ["amd-device-plugin"],
 }
+PEERS = PEER_OPTIONS["agents"] = ["gpu-feature-discovery", *chain.from_iterable(PEER_OPTIONS.values())]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(ANYWHERE + ON_THE_LAB)}; by default all")
-    for options in PEER_OPTIONS.values():
-        for option in options:
-            parser.add_argument(f"--{option}", dest=option, metavar="PATH")
+    for option in PEERS:
+        parser.add_argument(f"--{option}", dest=option, metavar="PATH")
     parser.add_argument("--against", metavar="REVISION", help="measure that revision and today's code in turns")
     parser.add_argument("--quick", action="store_true", help="with --against: few samples, and no slow measures")
     parser.add_argument("--turns", type=int, default=4, help="with --against: for each side, at least 4, the default")
@@ -32,7 +34,7 @@ def main():
         parser.error("--turns must be at least 4, or noise cannot be told from a change")
     if given["quick"] and not given["against"]:
         parser.error("--quick needs --against")
-    if given["against"] and any(given[option] for options in PEER_OPTIONS.values() for option in options):
+    if given["against"] and any(given[option] for option in PEERS):
         parser.error("--against takes no peers; run them on their own")
     if unknown := set(given["names"]) - {*ANYWHERE, *ON_THE_LAB}:
         parser.error(f"no benchmark is named {min(unknown)}")

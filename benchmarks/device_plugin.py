@@ -47,12 +47,15 @@ async def restart(kubelet):
     await kubelet.start()
 
 
-def start(command, root):
-    devices = [
+def devices(root):
+    return [
         {"name": "shared", "groups": [{"count": 1000, "paths": [{"path": "/dev/null"}]}]},
         {"name": "serial", "groups": [{"paths": [{"path": f"{root}/dev/tty*"}]}]},
     ]
-    flags = [f"--device={json.dumps(device)}" for device in devices]
+
+
+def start(command, root):
+    flags = [f"--device={json.dumps(device)}" for device in devices(root)]
     return Process(*command, "--domain=example.com", f"--plugin-directory={root}/device-plugins", *flags, cwd=root)
 
 

@@ -4,7 +4,7 @@ It starts the lab's real cluster, and serves 1,000 and then 10,000 simulated dev
 the process until it logs that every slice is written. This process then makes 25 or 250 NodePrepareResources calls at
 once, each for a claim that is allocated and reserved on the real API server, and unprepares them likewise. Health runs
 from writing the overrides file until a report on this process's health stream shows it, so it includes the driver's
-own discovery of every device. It is timed at rest, and from the first answer of such a burst of prepares.
+own look at the file. It is timed at rest, and from the first answer of such a burst of prepares.
 The kubelet, the scheduler and the API server share the machine, so CPU time is the steadier measure.
 """
 

@@ -7,9 +7,6 @@ into an event to the list that shows it; each process gets one Xid for each GPU.
 The library is the tests' stand-in, or the one that --nvml names, such as NVIDIA's mock, which takes its own
 settings from the environment and gets no Xids. NVIDIA's plugin knows only /var/lib/kubelet, so both plugins run in
 a mount namespace where that is a temporary directory.
-
-With GPU Feature Discovery too, which needs NVIDIA's mock, kubeplug writes its label file, and its memory is set beside
-the sum of the two programs'.
 """
 
 import argparse
@@ -23,14 +20,13 @@ from pathlib import Path
 
 from benchmarks.device_plugin import AUTHORITY, repeat, time_calls, time_restart, time_start
 from benchmarks.report import print_comparison
-from benchmarks.usage import cost_at_rest, resident_mib
+from benchmarks.usage import cost_at_rest
 from kubeplug.drivers.nvidia.hardware import Gpu
 from kubeplug.drivers.nvidia.preference import best_connected, link_scores
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from tests.drivers.nvidia import standin
 from tests.support.kubelet import Kubelet
 from tests.support.processes import KUBEPLUG, Process
-from tests.support.waiting import until
 
 GPU = "nvidia.com/gpu"
 ROUNDS = 30
@@ -97,17 +93,6 @@ async def measure(command, nvml=None, *, restarts=ROUNDS, starts=10, xids=24, id
                 return results | {"prefer 8 of 16, ms": await time_preferences(kubelet, 8)}
 
 
-def label_daemons_memory(binary, nvml):
-    with tempfile.TemporaryDirectory(prefix="kp") as directory:
-        root = Path(directory)
-        library = nvml.absolute() if nvml else standin.build(root)
-        command = binary.absolute(), "--use-node-feature-api=false", f"--output-file={root}/labels"
-        with start(command, root, library, make_machine(root / "eight", library, 8)) as process:
-            until((root / "labels").exists, explain=lambda: process.log)
-            time.sleep(1)
-            return resident_mib(process.pid)
-
-
 def turn(revision, run):
     quick = {"restarts": 2, "starts": 1, "xids": 2, "idle_seconds": 1}
     sizes = quick if run.quick else {"restarts": 7, "starts": 3, "xids": 8}
@@ -136,20 +121,13 @@ def slowest_choice_among_16():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nvidia-device-plugin", type=Path, metavar="BINARY")
-    parser.add_argument("--gpu-feature-discovery", type=Path, metavar="BINARY")
     parser.add_argument("--nvml", type=Path, help="a libnvidia-ml.so.1 to use instead of the stand-in")
     options = parser.parse_args()
     commands = {"kubeplug": [*KUBEPLUG, "run", "--driver=nvidia"]}
-    if options.gpu_feature_discovery:
-        commands["kubeplug"].append("--label-file=/run/labels")
     if options.nvidia_device_plugin:
         commands["NVIDIA's plugin"] = [options.nvidia_device_plugin.absolute(), "--device-discovery-strategy=nvml"]
     with redirect_stdout(None):
         results = {name: asyncio.run(measure(command, options.nvml)) for name, command in commands.items()}
-        if options.gpu_feature_discovery and options.nvidia_device_plugin:
-            beside = [0, label_daemons_memory(options.gpu_feature_discovery, options.nvml)]
-            for own, more in zip(results.values(), beside, strict=True):
-                own["resident memory with labels, MiB"] = [own["resident memory, MiB"][0] + more]
     print_comparison(results)
     print(f"kubeplug's slowest choice among 16 GPUs, of any size, with no RPC: {slowest_choice_among_16():.1f} ms")
 

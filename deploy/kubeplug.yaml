@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 automountServiceAccountToken: false
 
 ---
@@ -20,7 +20,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     devices:
@@ -44,7 +44,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "kubeplug"
     app.kubernetes.io/instance: "kubeplug"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -72,7 +72,7 @@ spec:
       - operator: Exists
       containers:
         - name: kubeplug
-          image: "localhost/kubeplug:0.1.0"
+          image: "localhost/kubeplug:0.2.0"
           imagePullPolicy: IfNotPresent
           args: [run]
           env:

@@ -1,7 +1,9 @@
 """The manual's links lead somewhere, and its commands, configs and drivers are accepted."""
 
+import asyncio
 import re
 import shlex
+from contextlib import aclosing
 from pathlib import Path
 
 import click
@@ -50,6 +52,13 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
+def test_the_manual_lists_every_metric_and_no_other():
+    name = r"\b(?:kubeplug|generic_device_plugin)_\w+"
+    source = "".join(path.read_text() for path in ROOT.glob("src/kubeplug/daemon/monitoring/*.py"))
+    listed = re.findall(name, (ROOT / "docs/observability.md").read_text())
+    assert {each.removesuffix("_total") for each in listed} == set(re.findall(f'"({name})"', source))
+
+
 @pytest.mark.parametrize("script", blocks("sh", r"(^|sudo |/|-- )kubeplug [a-z]"))
 def test_commands_have_only_options_that_exist(script):
     lines = re.findall(r"(?:^|sudo |bin/|-- )kubeplug ([a-z].*)", script.replace("\\\n", " "), re.MULTILINE)
@@ -87,3 +96,16 @@ def test_the_chart_shows_the_tables_figures():
     page = chart.PAGE.read_text()
     assert [len(measures) > 4 for _, measures in chart.ratios(page)] == [True] * 3
     assert chart.CHART.read_text() == chart.draw(page), "run `python -m benchmarks.chart`"
+
+
+async def test_the_manuals_updater_follows_a_device_with_no_discovery(tmp_path):
+    (source,) = (block.values[0] for block in blocks("python", r"Updater\(\)"))
+    exec(source, names := {})
+    (tmp_path / "dev").mkdir()
+    driver = names["Cards"](host_root=tmp_path)
+    async with asyncio.timeout(20), aclosing(driver.changes()) as changes:
+        assert await anext(changes) is None
+        assert list(driver.discover()) == []
+        (tmp_path / "dev/dsp0").touch()
+        (device,) = (await anext(changes)).devices
+    assert (device.resource, device.id) == ("example.com/dsp", "dsp0")

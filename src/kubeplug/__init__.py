@@ -16,6 +16,7 @@ from kubeplug.model.text import name_some
 from kubeplug.system.files import make_directories, read_regular_file, write_atomically
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import watch
+from kubeplug.updater import Updater
 
 __all__ = [
     "Api",
@@ -41,6 +42,7 @@ __all__ = [
     "SharingOptions",
     "Taint",
     "Update",
+    "Updater",
     "Version",
     "domain_problem",
     "in_daemon_thread",

@@ -47,6 +47,7 @@ async def assert_all_caught(batch, stub, **settings):
 
 # Without a device, the first start waits for as long as counts as slow. Not for a scenario that must pass.
 SOON = replace(PATIENT, slow=0.2)
+LONG_ROUNDS = replace(SOON, wait=120)  # On a busy machine, the checker would skip a round of restarts as too slow.
 
 DEVICE_PLUGIN = [
     Fault("plugin.start", "old-version", "fail", "use v1beta1", SOON),
@@ -118,9 +119,9 @@ DEVICE_PLUGIN = [
     Fault("dp.start-before-kubelet", "needs-kubelet", "fail", "0 of 3 allocatable", BRIEF),
     Fault("dp.reboot", "slow", "fail", "UnexpectedAdmissionError"),
     Fault("dp.reboot", "returns-briefly", "fail", "UnexpectedAdmissionError"),
-    Fault("dp.leak-descriptors", "leaks-descriptors", "warn", "after every 15 restarts", SOON),
-    Fault("dp.leak-threads", "leaks-threads", "warn", "after every 15 restarts", SOON),
-    Fault("dp.leak-memory", "leaks-memory", "warn", "MiB, after every", SOON),
+    Fault("dp.leak-descriptors", "leaks-descriptors", "warn", "after every 15 restarts", LONG_ROUNDS),
+    Fault("dp.leak-threads", "leaks-threads", "warn", "after every 15 restarts", LONG_ROUNDS),
+    Fault("dp.leak-memory", "leaks-memory", "warn", "MiB, after every", LONG_ROUNDS),
 ]
 if os.path.exists("/dev/fuse"):  # It takes a node that a container may not open by default.
     DEVICE_PLUGIN.append(Fault("dp.container-edits", "mounts-device", "warn", "only a privileged container"))

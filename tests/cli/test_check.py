@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -161,7 +162,8 @@ def test_the_list_and_the_manual_have_every_scenario():
     assert [scenario["id"] for scenario in listed] == list(BY_ID)
     assert all(scenario["why"].endswith(".") and scenario["fix"].endswith(".") for scenario in listed)
     manual = (Path(__file__).parents[2] / "docs/check.md").read_text()
-    assert [id for id in BY_ID if f"| `{id}` |" not in manual] == []
+    table = re.search(r"\| They check that .*?\n\n", manual, re.DOTALL)[0]
+    assert sorted(re.findall(r"`(.*?)`", table)) == sorted(BY_ID)
     assert CliRunner().invoke(main, ["check", "--list", "--only", "dp.leak-*"]).output.count("Fix: ") == 3
 
 

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,9 @@ def test_with_no_config_it_serves_gpus_and_the_usual_devices_that_exist(tmp_path
     assert re.search(r"Recovered in [\d.]+ ms: 24 devices of 3 resources", output)
     assert "3 of 3 pods still running" in output
     assert "3 of 3 pods running again" in output
+    shown = re.search(r"```text\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)[1]
+    assert "kubeplug withholds" in shown
+    assert output.endswith(shown)
 
 
 def test_a_driver_that_fails_its_pod_fails_the_demo(tmp_path):
@@ -57,7 +61,7 @@ def test_under_dra_it_shows_the_resolved_edits_and_releases_the_claims():
     assert "env GPU_DEVICE_0_PARTITION_0=gpu-0-partition-0" in output
     assert re.search(r"Recovered in [\d.]+ ms: 6 devices", output)
     assert "1 of 1 pod running again" in output
-    assert "1 of 1 pod ended" in output
+    assert output.endswith("1 of 1 pod ended.\n")
 
 
 @pytest.mark.parametrize("only_dra", ["def release(self, grant): pass", "apis = ['dra']"])

@@ -92,14 +92,14 @@ async def test_a_pipe_in_the_files_place_is_refused_and_reloads_go_on(kubelet, t
 
 
 def test_a_pipe_with_no_writer_is_refused_at_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_PIPE_PATIENCE", 0)
+    monkeypatch.setattr(reading, "_PIPE_TIMEOUT", 0)
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ConfigError, match="a pipe that nothing writes to"):
         document.read_document(tmp_path / "pipe")
 
 
 def test_other_commands_read_an_open_file_with_a_warning(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(document, "BRIEF_PATIENCE", 0)
+    monkeypatch.setattr(document, "BRIEF_WAIT", 0)
     with (tmp_path / "file").open("w") as writer:
         print(HALF, file=writer, flush=True)
         assert "devices" in document.read_document(tmp_path / "file").entries

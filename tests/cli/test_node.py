@@ -171,7 +171,7 @@ async def test_the_status_names_refused_plugins_however_they_are_named(root):
 
 
 def test_a_manifest_is_read_from_a_pipe_and_one_with_no_writer_is_refused(root, monkeypatch):
-    monkeypatch.setattr("kubeplug.config.reading._PIPE_PATIENCE", 0)
+    monkeypatch.setattr("kubeplug.config.reading._PIPE_TIMEOUT", 0)
     os.mkfifo(root / "pod.yaml")
     result = command("--root", root, "admit", root / "pod.yaml")
     assert (result.exit_code, "is a pipe that nothing writes to" in result.stderr) == (2, True)

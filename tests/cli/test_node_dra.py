@@ -17,12 +17,12 @@ from kubeplug.cli.node.view import _screen
 from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.node import Node
 from tests.cli.test_node import GPU, answer, command
+from tests.cluster.harness import ASSETS
 from tests.node.dra import manifests
 from tests.node.dra.stub import DraStub
 from tests.support.processes import KUBEPLUG, Process, thread_files
 from tests.support.waiting import until
 
-LAB = {"KUBEBUILDER_ASSETS": str(Path.home() / ".cache/k8s-lab/1.34.3/bin")}
 ADMIN = {"resource.kubernetes.io/admin-access": "true"}
 EXAMPLE = Path(__file__).parents[2] / "examples/simulated-gpus/pod.yaml"
 
@@ -109,7 +109,7 @@ async def test_the_live_view_shows_claims_and_says_when_a_driver_lacks_an_api_se
 def test_a_session_with_a_dra_driver_in_another_process(root, tmp_path, monkeypatch):
     monkeypatch.setenv("KUBEPLUG_ROOT", str(root))
     overrides = tmp_path / "overrides"
-    with Process(*KUBEPLUG, "node", "--api", "dra", env=LAB | {"TMPDIR": str(tmp_path)}) as node:
+    with Process(*KUBEPLUG, "node", "--api", "dra", env=ASSETS | {"TMPDIR": str(tmp_path)}) as node:
         until(lambda: "kubelet: started" in node.log or not node.running, timeout=100)
         servers = children(node)
         assert stat.S_IMODE((root / "kubeconfig").stat().st_mode) == 0o600

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.kubelet import Kubelet
 from tests.support.monitored import Monitored
+from tests.support.trouble import no_descriptors
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.racy
@@ -51,6 +52,16 @@ async def test_only_what_has_changed_is_touched(kubelet, tmp_path):
         assert len(null.lists) == 1
         assert kubelet.attempts == 3
         assert process.terminate() == 0
+
+
+async def test_an_edit_that_met_a_shortage_of_descriptors_is_applied_once_that_is_over(kubelet, tmp_path):
+    (file := tmp_path / "config.json").write_text(config(gpus=0))
+    with Monitored(kubelet.root, "--config", file) as process:
+        await lists(kubelet, NULL, 2)
+        with no_descriptors(process.pid):
+            file.write_text(config(null=3, gpus=0))
+            await eventually(lambda: "the new config is refused" in process.log)
+        await lists(kubelet, NULL, 3)
 
 
 async def test_a_config_map_is_swapped_through_its_links(kubelet, tmp_path):

@@ -277,6 +277,19 @@ async def test_an_outranked_profile_is_ready_whatever_config_it_started_on(kubel
             assert process.get("/readyz") == (200, "ok\n")
 
 
+async def test_a_device_that_is_held_through_the_other_api_is_one_device_to_a_cordon(root, ask, monkeypatch):
+    async with Node(root) as node, served_over_http(node.cluster, root / "kubeconfig"):
+        monkeypatch.setenv("KUBEPLUG_KUBECONFIG", str(root / "kubeconfig"))
+        common = "--driver=simulated", f"--node-name={node.node_name}", f"--cdi-dir={root}/cdi"
+        with Monitored(root, *common):
+            await node.wait_for_allocatable(GPU)
+            (held,) = (await node.admit(GPU)).device_ids
+        with Monitored(root, *common, "--api=dra"):
+            await node.wait_for(lambda: node.published and node.registrations[-1].connected)
+            assert "the pod default/pod-1 can go on" in await ask("cordon", held)
+            assert (await ask("uncordon", held, "-o", "json"))["cordoned"] is False
+
+
 async def test_a_profile_that_gives_way_takes_its_slices_back_and_a_device_plugin_writes_events(root, ask, monkeypatch):
     async with Node(root) as node, served_over_http(node.cluster, root / "kubeconfig"), asyncio.timeout(25):
         monkeypatch.setenv("KUBEPLUG_KUBECONFIG", str(root / "kubeconfig"))

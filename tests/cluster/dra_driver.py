@@ -12,6 +12,7 @@ class Options:
     directory: Path
     """Holds `link`, a link to a device, and gets `trace`. `prepare` waits while there is a `hold`."""
     taint_effect: str = ""
+    message: str = ""
 
 
 class Cards(Driver):
@@ -29,7 +30,12 @@ class Cards(Driver):
             )
             taints = [Taint("example.com/odd", effect=effect)] if effect and index == 1 else []
             yield Device(
-                id=f"c{index}", resource="example.com/card", edits=edits, attributes={"index": index}, taints=taints
+                id=f"c{index}",
+                resource="example.com/card",
+                edits=edits,
+                attributes={"index": index},
+                taints=taints,
+                message=self.options.message,
             )
 
     def prepare(self, grant):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,15 @@ from tests.support.processes import KUBEPLUG, Process
 from tests.support.waiting import until
 
 LAB = Path(__file__).parent / "lab"
+INSTALLED = Path.home() / ".cache/k8s-lab"
+RELEASE = os.environ.get("LAB_RELEASE") or "1.34.3"
+"""Of Kubernetes, as `lab/install` has named it."""
+if not (_numbered := re.fullmatch(r"1\.(\d+)\.\d+(-own)?", RELEASE)):
+    raise SystemExit(f"LAB_RELEASE is {RELEASE!r}; use a version, or what `{LAB / 'install'} DIRECTORY` prints")
+MINOR = int(_numbered[1])
+PROGRAMS = INSTALLED / RELEASE / "bin"
+ASSETS = {"KUBEBUILDER_ASSETS": str(PROGRAMS)}
+"""The environment in which kubeplug starts a private API server of that release."""
 IMAGE = "lab.test/busybox:1"
 NODE = "lab"
 TIMEOUT = 90
@@ -54,11 +64,11 @@ class Cluster:
 
     @classmethod
     @contextmanager
-    def started(cls, version="1.34.3", gates=None):
+    def started(cls, version=RELEASE, gates=None):
         """`gates` replaces the lab's feature gates, as in `"A=true,B=false"`."""
-        prefix = Path.home() / ".cache/k8s-lab" / version
+        prefix = INSTALLED / version
         assert os.geteuid() == 0, "the cluster tests need root"
-        assert (prefix / ".complete").exists(), f"the lab is missing; run {LAB / 'install'} {version}"
+        assert (prefix / ".complete").exists(), f"the lab is missing; run {LAB / 'install'} for {version}"
         directory = Path(tempfile.mkdtemp(prefix="lab"))
         environment = {"LAB_PREFIX": str(prefix), "LAB_DIR": str(directory)}
         cluster = cls(directory, environment | ({"LAB_GATES": gates} if gates else {}))

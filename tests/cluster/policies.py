@@ -6,7 +6,7 @@ from functools import partial
 from kubeplug.model.labels import MOST_LABELS, format_labels, join_labels
 from kubeplug.plugin.labels.node import relabelled
 from tests.cluster import claims
-from tests.cluster.harness import NODE
+from tests.cluster.harness import MINOR, NODE
 from tests.cluster.release import NAMESPACE
 
 ANNOTATION = "labels.kubeplug/kube-system.kubeplug"
@@ -99,13 +99,15 @@ def check_that_it_keeps_to_its_own_device_status(cluster, token, claim, driver):
     cluster.wait(lambda: not refusal(claim, status={}), lambda: refusal(claim, status={}), timeout=20)
 
     assert not (stderr := refusal(claim, status=status_of(NODE), metadata={"labels": {"smuggled": "a"}})), stderr
-    assert "only status.devices" in (stderr := refusal(claim, status={"reservedFor": None})), stderr
+    guard = 'resource="resourceclaims/binding"' if MINOR >= 36 else "only status.devices"  # The server's, or ours.
+    assert guard in (stderr := refusal(claim, status={"reservedFor": None})), stderr
     for name, pool, node in ("far", "elsewhere", "elsewhere"), ("odd", NODE, "elsewhere"), ("other", "fabric", NODE):
         claims.create_claim(cluster, name, claims.request("a.test/b"))
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
         results = [{"request": "device", "driver": driver, "pool": pool, "device": "part"}]
         allocation = {"devices": {"results": results}, "nodeSelector": {"nodeSelectorTerms": [term]}}
         cluster.api("PATCH", claims.claim_path(cluster, f"{name}/status"), {"status": {"allocation": allocation}})
-        assert "only on devices of that node" in (stderr := refusal(name, status=status_of(pool))), stderr
-    assert "only status.devices" in (stderr := refusal("far", status={"allocation": None})), stderr
+        guard_of_node = "arbitrary-node:patch" if MINOR >= 36 and node != NODE else "only on devices of that node"
+        assert guard_of_node in (stderr := refusal(name, status=status_of(pool))), stderr
+    assert guard in (stderr := refusal("far", status={"allocation": None})), stderr
     cluster.kubectl("delete", "role,rolebinding", "read-status")

@@ -2,12 +2,13 @@
 
 import json
 from contextlib import contextmanager
-from importlib.metadata import version
+
+import yaml
 
 from tests.deploy.image import DEPLOY, assemble
 
 CHART = DEPLOY / "helm/kubeplug"
-IMAGE = f"localhost/kubeplug:{version('kubeplug')}"
+IMAGE = f"localhost/kubeplug:{yaml.safe_load((CHART / 'Chart.yaml').read_text())['appVersion']}"
 NAMESPACE = "kube-system"
 
 

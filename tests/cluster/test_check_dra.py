@@ -17,10 +17,10 @@ from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kubeplug.cluster.http import connect
 from tests.check import faults, own_drivers
 from tests.check.running import BRIEF, DRA_STUB, all_but_passes, check
+from tests.cluster.harness import ASSETS
 from tests.support.processes import KUBEPLUG, Process
 from tests.support.waiting import until
 
-ASSETS = {"KUBEBUILDER_ASSETS": str(Path.home() / ".cache/k8s-lab/1.34.3/bin")}
 SERVE = """
 import asyncio, pathlib, signal, sys
 from kubeplug.node.controlplane.envtest import private_api_server

@@ -13,7 +13,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager, closing, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -24,15 +23,16 @@ from kubeplug.cluster import api, contexts
 from kubeplug.cluster.api import NAMESPACES, NODES, Kind
 from kubeplug.cluster.http import connect
 from kubeplug.system.tasks import background, first_of
-from tests.cluster.test_check_dra import ASSETS, SERVE
+from tests.cluster.harness import MINOR, PROGRAMS
+from tests.cluster.test_check_dra import SERVE
 from tests.cluster_api.test_http import write_kubeconfig
 from tests.support.clock import pass_time
 from tests.support.processes import KUBEPLUG, Process
 from tests.support.waiting import eventually, until
 
-PROGRAMS = Path(ASSETS["KUBEBUILDER_ASSETS"])
 REVIEWS = Kind("SelfSubjectReview", "selfsubjectreviews", "authentication.k8s.io")
 ACCOUNTS = Kind("ServiceAccount", "serviceaccounts", namespaced=True)
+CANNOT_IMPERSONATE = "cannot impersonate-on:user-info:list" if MINOR >= 36 else 'cannot impersonate resource "users"'
 POLICIES = Kind("ValidatingAdmissionPolicy", "validatingadmissionpolicies", "admissionregistration.k8s.io")
 BINDINGS = Kind("ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", POLICIES.group)
 ISSUER = "https://kubeplug.test"
@@ -383,7 +383,7 @@ async def test_only_a_missing_rule_is_blamed_on_rbac(kubeconfig):
         with pytest.raises(api.Forbidden, match=r"User \"ann\" cannot list.*ClusterRole needs the verb 'list' on 'nod"):
             await cluster.list(NODES)
     async with connect(kubeconfig(ann | {"as": "bob"})) as cluster:
-        with pytest.raises(api.Forbidden, match=r"cannot impersonate resource \"users\"[^;]*$"):
+        with pytest.raises(api.Forbidden, match=f"{CANNOT_IMPERSONATE}[^;]*$"):
             await cluster.list(NODES)
 
     rule = {"apiGroups": [""], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["namespaces"]}
@@ -403,7 +403,7 @@ async def test_only_a_missing_rule_is_blamed_on_rbac(kubeconfig):
 
 
 @pytest.mark.parametrize(
-    ("acting", "text"), [({}, "rror: you may not list nodes"), ({"as": "bob"}, 'cannot impersonate resource "users"')]
+    ("acting", "text"), [({}, "rror: you may not list nodes"), ({"as": "bob"}, CANNOT_IMPERSONATE)]
 )
 def test_a_command_gives_the_servers_reason_unless_a_rule_is_missing(kubeconfig, acting, text):
     config = kubeconfig({"client-certificate": "ann.crt", "client-key": "ann.key"} | acting)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster import claims
 from tests.cluster.claims import create_claim, environment, request, run_pod
-from tests.cluster.harness import IMAGE, NODE
+from tests.cluster.harness import IMAGE, MINOR, NODE
 
 GPU, CARD = "example.com/gpu", "example.com/card"
 
@@ -101,6 +101,38 @@ def test_health_reaches_the_pod_and_steers_new_pods(cluster, tmp_path):
         print("seconds until the pod's status changed:", steps)
         assert min(steps) < 2  # A step that waited for the kubelet's resync would take a minute.
         assert max(steps) < 10
+
+
+def shown(cluster, pod):
+    """The health and the message of each device in the pod's status."""
+    entries = cluster.container_status(pod).get("allocatedResourcesStatus", [])
+    return [(item["health"], item.get("message")) for entry in entries for item in entry["resources"]]
+
+
+def test_the_reason_for_a_devices_health_reaches_the_pod_from_1_36(cluster, tmp_path):
+    overrides = tmp_path / "overrides"
+
+    def wait_for(word, message):
+        expected = [(word, message if MINOR >= 36 else None)]
+        cluster.wait(lambda: shown(cluster, "app") == expected, lambda: str(shown(cluster, "app")))
+
+    with claims.serving(cluster, *simulated(count=1, overrides=overrides)):
+        create_claim(cluster, "gpu", request(GPU))
+        run_pod(cluster, "app", "gpu")
+        wait_for("Healthy", None)
+        overrides.write_text("health.example.com/gpu-0=Unhealthy")
+        wait_for("Unhealthy", "set to Unhealthy by health.example.com/gpu-0")
+        overrides.unlink()
+        wait_for("Healthy", None)
+
+
+def test_a_long_health_message_is_cut_between_characters(cluster, tmp_path):
+    """The kubelet would cut inside one, and the API server would then refuse the pod's whole status as too long."""
+    with claims.serving(cluster, *cards(tmp_path, message="é" * 600)):
+        create_claim(cluster, "card", request(CARD))
+        run_pod(cluster, "app", "card")
+        cluster.wait(lambda: health(cluster, "app") == ["Healthy"])
+        assert shown(cluster, "app") == [("Healthy", "é" * 510 + "..." if MINOR >= 36 else None)]
 
 
 def test_a_shared_claim_is_prepared_once_and_released_after_its_last_pod(cluster, tmp_path):
@@ -238,9 +270,10 @@ def test_large_pools_are_accepted_and_a_restart_writes_nothing(cluster, options)
 
 
 def test_a_device_that_this_release_refuses_is_left_out_alone(cluster, tmp_path):
+    is_refused = MINOR < 35  # That release brought the effect None.
     with claims.serving(cluster, *cards(tmp_path, taint_effect="None")) as plugin:
-        assert list(claims.published(cluster)) == ["c0", "c2", "c3"]
-        assert "device 'c1' is left out: the API server refuses taints[0].effect" in plugin.log
+        assert list(claims.published(cluster)) == (["c0", "c2", "c3"] if is_refused else ["c0", "c1", "c2", "c3"])
+        assert ("device 'c1' is left out: the API server refuses taints[0].effect" in plugin.log) == is_refused
 
 
 def test_a_pod_survives_a_kubelet_restart_and_a_reboot(cluster, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from kubeplug.cluster.api import RESOURCE_CLAIMS, RESOURCE_SLICES, Conflict, Expired, Kind, NotServed
 from kubeplug.cluster.http import connect
 from kubeplug.node.controlplane.validation import Features
+from tests.cluster.harness import MINOR
 from tests.cluster_api.contract import Contract, a_slice
 from tests.support.proxy import Proxy
 
@@ -29,7 +30,7 @@ async def kubeconfig(shared_cluster, tmp_path):
 class TestContract(Contract):
     @pytest.fixture
     def features(self):
-        return Features(counters_apart=False)
+        return Features(counters_apart=MINOR >= 35)
 
     @pytest.fixture
     async def api(self, kubeconfig):

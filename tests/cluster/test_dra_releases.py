@@ -6,17 +6,18 @@ import json
 import pytest
 
 from tests.cluster import claims
-from tests.cluster.harness import Cluster
+from tests.cluster.harness import MINOR, RELEASE, Cluster
 from tests.cluster.test_dra import CARD, GPU, cards, has_card, simulated, trace
-from tests.node.dra.parity import EXPECTED_WITH_LIMITS, play_with_limits
+from tests.node.dra.parity import expected, play_with_limits, table_with_limits
 from tests.support.sides import Real
 
 DEFAULT_GATES = "DynamicResourceAllocation=true"  # The default from 1.34, and all that 1.32 needs.
+TURNED_OFF = ",DRAPartitionableDevices=false,DRADeviceTaints=false,DRAConsumableCapacity=false"  # On from 1.36.
 
 
-@pytest.mark.parametrize(("release", "version"), [("1.34.3", "v1"), ("1.32.3", "v1beta1")])
+@pytest.mark.parametrize(("release", "version"), [(RELEASE, "v1"), ("1.32.3", "v1beta1")])
 def test_with_no_optional_gates(release, version, tmp_path):
-    with Cluster.started(release, DEFAULT_GATES) as cluster:
+    with Cluster.started(release, DEFAULT_GATES + (TURNED_OFF if version == "v1" else "")) as cluster:
         assert claims.api_version(cluster) == version
         with claims.serving(cluster, *cards(tmp_path)) as old:
             claims.create_claim(
@@ -56,7 +57,7 @@ def with_limits():
 
 
 def test_limits_reach_dra_as_on_the_embedded_node(with_limits):
-    assert asyncio.run(play_with_limits(Real(with_limits))) == EXPECTED_WITH_LIMITS
+    assert asyncio.run(play_with_limits(Real(with_limits))) == expected(table_with_limits(MINOR))
 
 
 def test_an_unchanged_pod_spec_works_and_outlasts_the_api_server(with_limits, tmp_path):

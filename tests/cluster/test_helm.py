@@ -43,8 +43,11 @@ def image_files(shared_cluster, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The tree of 0.1.0, with the one dependency of it that today's image lacks."""
+def released(shared_cluster, image_files, tmp_path_factory):
+    """The tree of 0.1.0, with the one dependency of it that today's image lacks. That image gets its tag too."""
+    shared_cluster.lab(
+        "exec", "ctr", "--namespace=k8s.io", "images", "tag", "--force", IMAGE, "localhost/kubeplug:0.1.0"
+    )
     tree = install(RELEASE, tmp_path_factory.mktemp("released")).tree
     shutil.copytree(Path(importlib.util.find_spec("lightkube").origin).parent, tree / "src/lightkube")
     return tree
@@ -186,6 +189,7 @@ def test_from_0_1_0_past_a_bad_config_to_the_device_plugin_with_claims_held(clus
         # That flag also leaves out the defaults of every value that is new.
         release.apply("upgrade", {key: [] for key in old_code}, "--reuse-values")
         assert release.daemon_sets()["kubeplug"]["metadata"]["uid"] == uid
+        assert release.settled()["spec"]["containers"][0]["image"] == IMAGE
         assert cluster.wait_for_running("old")["containerID"] == container
         assert "default/old" in release.kubeplug("kubeplug", "status")
         assert run_workload(cluster, "dra", "new")[1] != gpu

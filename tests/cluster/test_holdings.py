@@ -236,7 +236,9 @@ STICK = "/dev/zigbee"
 
 
 def the_manuals_probe():
-    (block,) = re.findall(r"```yaml\n(livenessProbe:.*?)```", (CHECKOUT / "docs/holdings.md").read_text(), re.DOTALL)
+    (block,) = re.findall(
+        r"```yaml\n(livenessProbe:.*?)```", (CHECKOUT / "docs/host-devices.md").read_text(), re.DOTALL
+    )
     return yaml.safe_load(block)["livenessProbe"] | {"periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 1}
 
 

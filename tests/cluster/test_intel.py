@@ -13,6 +13,7 @@ import pytest
 from kubeplug import DeviceNode, Edits
 from kubeplug.testing import StubPlugin
 from tests.cluster import claims
+from tests.cluster.harness import ASSETS
 from tests.drivers.intel.checking import not_passed
 from tests.drivers.intel.machine import ACCEL, ARC, ARC_NAME, I915, IGPU_NAME, MONITORING, add_both, add_npu, sysfs
 
@@ -127,5 +128,4 @@ def test_claims_for_intels_dra_driver_work_and_ordinary_ones_share_a_card(cluste
 
 
 def test_the_checker_finds_no_fault_under_dra(machine):
-    assets = {"KUBEBUILDER_ASSETS": os.path.expanduser("~/.cache/k8s-lab/1.34.3/bin")}
-    assert not_passed(machine, "dra", assets) == {}
+    assert not_passed(machine, "dra", ASSETS) == {}

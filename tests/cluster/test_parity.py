@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 from kubeplug.node import Node, Timers
+from tests.cluster.harness import RELEASE
 from tests.node.parity import EXPECTED, play_all
 from tests.support.sides import Embedded, Real
 
@@ -14,7 +15,7 @@ from tests.support.sides import Embedded, Real
 def outcomes(shared_cluster):
     async def play_both():
         with tempfile.TemporaryDirectory(prefix="kp") as root:
-            async with Node(root, kubelet_version="1.34.3", timers=Timers(pod_retry=0.05)) as node:
+            async with Node(root, kubelet_version=RELEASE, timers=Timers(pod_retry=0.05)) as node:
                 embedded = await play_all(Embedded(node))
         return embedded, await play_all(Real(shared_cluster))
 

@@ -8,8 +8,16 @@ import pytest
 from kubeplug.node import Node
 from kubeplug.node.kubelet.dramanager.checkpoint import encode
 from tests.cluster import claims
-from tests.node.dra.parity import EXPECTED, play_all
+from tests.cluster.harness import MINOR, RELEASE
+from tests.node.dra.parity import expected, play_all, table
 from tests.support.sides import Real
+
+EXPECTED = expected(table(MINOR))
+UNPLAYABLE = (
+    {"dra_taint_rule": "a DeviceTaintRule makes this kube-scheduler panic (kubernetes#139651)"}
+    if RELEASE.removesuffix("-own") in ("1.36.0", "1.36.1", "1.36.2")
+    else {}
+)
 
 
 class Handover(Real):
@@ -21,7 +29,7 @@ class Handover(Real):
             file = self.root / "dra_manager_state"
             self.theirs = file.read_bytes()
             with tempfile.TemporaryDirectory(prefix="kp") as root:
-                node = Node(root, kubelet_version="1.34")
+                node = Node(root, kubelet_version=RELEASE)
                 node.layout.dra_checkpoint.write_bytes(self.theirs)
                 async with node:
                     self.understood = node.kubelet.claims.cache
@@ -35,7 +43,7 @@ class Handover(Real):
 def real(shared_cluster):
     side = Handover(shared_cluster)
     try:
-        side.outcomes = asyncio.run(play_all(side))
+        side.outcomes = asyncio.run(play_all(side, without=UNPLAYABLE))
         yield side
     finally:
         shared_cluster.delete_pods()
@@ -46,6 +54,8 @@ def real(shared_cluster):
 
 @pytest.mark.parametrize("scenario", EXPECTED)
 def test_the_real_kubelet_does_what_the_table_says(real, scenario):
+    if scenario in UNPLAYABLE:
+        pytest.skip(UNPLAYABLE[scenario])
     assert real.outcomes[scenario] == EXPECTED[scenario]
 
 

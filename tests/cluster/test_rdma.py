@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster import claims
-from tests.cluster.test_check_dra import ASSETS
+from tests.cluster.harness import ASSETS
 from tests.cluster.test_host import UNPRIVILEGED, ZERO
 from tests.drivers.rdma.cards import INTEL, add_cards, entry, nodes, write_config
 from tests.support.processes import KUBEPLUG

@@ -1,9 +1,8 @@
 """The embedded node's scheduler rounds a request as the real one does."""
 
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.scheduling.allocator import allocate
-from kubeplug.scheduling.claims import Request
+from kubeplug.scheduling.claims import Request, results_of
 from kubeplug.scheduling.devices import published_devices
 from tests.cluster.claims import claim_path, create_claim, create_pod, dra_path
 from tests.cluster.harness import NODE

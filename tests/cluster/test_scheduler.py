@@ -12,9 +12,9 @@ from dataclasses import replace
 import pytest
 
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.scheduling.allocator import SelectorFailed
-from kubeplug.scheduling.claims import Unschedulable
+from kubeplug.scheduling.claims import Unschedulable, results_of
+from tests.cluster.harness import MINOR
 from tests.scheduling.cases import CLASSES, DRIVER, OWN, Case, cel, generated
 from tests.scheduling.expressions import DEVICE, REFUSED, VERDICTS
 
@@ -63,7 +63,7 @@ class RealScheduler:
     def _create_objects(self, case):
         room = {"pods": "1"}
         self._create(NODES, case.name, status={"capacity": room, "allocatable": room})
-        for each in case.slice_objects():
+        for each in case.slice_objects(counters_apart=MINOR >= 35):
             self._create(SLICES, each["metadata"]["name"], spec=each["spec"])
         if case.taken:
             self._create(CLAIMS, f"{case.name}-taken", spec=asking(count=len(case.taken)))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.harness import PROGRAMS
 from tests.cluster.network import node_process
 from tests.soak.command import counts, only, soak
 from tests.soak.disk import Disk
@@ -15,11 +16,11 @@ from tests.soak.faults import DISK_KINDS
 from tests.soak.real import Real
 from tests.soak.rig import Options, Rig
 
-LAB = [f"KUBEBUILDER_ASSETS={Path.home() / '.cache/k8s-lab/1.34.3/bin'}"]
+LAB = [f"KUBEBUILDER_ASSETS={PROGRAMS}"]
 
 
 def test_dra_survives_every_kind_of_fault_on_the_embedded_node(root):
-    status, output = soak("--api", "dra", "--faults", 30, directory=root, env=LAB)
+    status, output = soak("--api", "dra", "--real-api-server", "--faults", 30, directory=root, env=LAB)
     assert status == 0, output
     assert all(counts(output).values())
     assert {"api-outage", "api-410", *DISK_KINDS} <= counts(output).keys()
@@ -28,7 +29,7 @@ def test_dra_survives_every_kind_of_fault_on_the_embedded_node(root):
 @pytest.mark.parametrize("invariant", ["cdi", "released"])
 def test_a_dra_driver_that_breaks_an_invariant_is_caught(root, invariant):
     arguments = "--api", "dra", "--patience", 1, "--sabotage", invariant, *only("stepped-clock")
-    status, output = soak(*arguments, directory=root, env=LAB)
+    status, output = soak(*arguments, directory=root)
     assert status == 1, output
     assert f"\n{invariant}: " in output
 
@@ -52,4 +53,4 @@ def test_real_kubernetes_recovers(cluster, root, api):
     rig = Rig(Real(options, root, cluster))
     asyncio.run(rig.run())
     assert rig.survived.total() == 4
-    assert rig.pods_run >= 2
+    assert rig.counts[f"grants compared under {api}"] >= 6

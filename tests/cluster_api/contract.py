@@ -17,9 +17,9 @@ from kubeplug.cluster.api import (
     NotFound,
     slices_of,
 )
-from kubeplug.node.controlplane.scheduler import Scheduler, results_of
+from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.plugin.dra.slices.features import ServerFeatures, probe
-from kubeplug.scheduling.claims import Request, Unschedulable
+from kubeplug.scheduling.claims import Request, Unschedulable, results_of
 
 DRIVER = "contract.example.com"
 
@@ -158,6 +158,20 @@ class Contract:
         await api.create(RESOURCE_SLICES, a_slice(node, *devices[:128]))
         with pytest.raises(Invalid):
             await api.create(RESOURCE_SLICES, a_slice(node, *devices, name="b"))
+
+    async def test_a_device_consumes_from_two_counter_sets_once_those_stand_apart(self, api, node, features):
+        def consuming(names):
+            counters = {"units": {"value": "1"}}
+            uses = [{"counterSet": name, "counters": counters} for name in names]
+            body = a_slice(node, {"name": "d", "consumesCounters": uses})
+            if not features.counters_apart:
+                body["spec"]["sharedCounters"] = [{"name": name, "counters": counters} for name in names]
+            return body
+
+        await api.create(RESOURCE_SLICES, consuming("ab"), dry_run=True)
+        is_refused = features.counters and features.counters_apart
+        with pytest.raises(Invalid, match="consumesCounters") if is_refused else nullcontext():
+            await api.create(RESOURCE_SLICES, consuming("abc"), dry_run=True)
 
     async def test_the_probe_finds_the_features(self, api, node, features):
         found = await probe(api, DRIVER, node)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import yaml
 
 from kubeplug import ConfigError
 from kubeplug.cluster import api, exec_plugin, session
@@ -150,7 +151,7 @@ async def test_another_current_context_moves_no_running_process(scripted, tmp_pa
 
 
 async def test_a_file_that_hangs_holds_up_neither_the_loop_nor_requests(scripted, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(session, "_ROUTINE_PATIENCE", 0.01)
+    monkeypatch.setattr(session, "_REREAD_TIMEOUT", 0.01)
     (token := tmp_path / "token").write_text("old")
     async with scripted(echo, {"tokenFile": "token"}) as cluster:
         await pass_time(61)
@@ -166,7 +167,7 @@ async def test_a_file_that_hangs_holds_up_neither_the_loop_nor_requests(scripted
 
 
 async def test_a_kubeconfig_that_hangs_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "PATIENCE", 0.05)
+    monkeypatch.setattr(session, "CREDENTIALS_TIMEOUT", 0.05)
     os.mkfifo(tmp_path / "config")
     with pytest.raises(ConfigError, match="has not ended"):
         async with connect(tmp_path / "config"):
@@ -232,11 +233,11 @@ def is_running(pid_file):
 
 @pytest.mark.parametrize("end", ["timeout", "leaving"])
 async def test_a_plugin_that_hangs_is_killed_with_its_children(scripted, tmp_path, monkeypatch, end):
-    monkeypatch.setattr(session, "PATIENCE", 600)
+    monkeypatch.setattr(session, "CREDENTIALS_TIMEOUT", 600)
     monkeypatch.setattr(exec_plugin, "SECONDS_TO_DIE", 600)  # The clock must not jump past it.
     pid = tmp_path / "pid"
     async with scripted(echo, plugin(f"sleep 600 & echo $! > {pid}.new; mv {pid}.new {pid}; wait")) as cluster:
-        monkeypatch.setattr(session, "PATIENCE", 0.01)
+        monkeypatch.setattr(session, "CREDENTIALS_TIMEOUT", 0.01)
         with pytest.raises(api.Unavailable, match="has not answered yet"):
             await sent(cluster)
         await eventually(pid.exists)
@@ -258,7 +259,7 @@ async def test_leaving_while_a_killed_plugin_dies_waits_for_its_end(scripted, mo
     monkeypatch.setattr(exec_plugin, "TIMEOUT", 0.01)
     monkeypatch.setattr(os, "killpg", kill_slowly)
     async with scripted(echo, plugin("exec sleep 600")) as cluster:
-        monkeypatch.setattr(session, "PATIENCE", 0.001)
+        monkeypatch.setattr(session, "CREDENTIALS_TIMEOUT", 0.001)
         with suppress(api.Unavailable):
             await sent(cluster)
         await eventually(lambda: killed)
@@ -300,6 +301,13 @@ def test_a_persons_commands_take_the_proxy_from_the_environment(tmp_path, monkey
     assert find_context(tmp_path / "config", None).cluster.proxy_url == used
 
 
+def test_half_a_character_is_refused_by_name(tmp_path):
+    write_kubeconfig(path := tmp_path / "config", SERVER, {})
+    path.write_text(json.dumps(yaml.safe_load(path.read_text()) | {"users": [{"name": "u", "user": {"\ud800": "a"}}]}))
+    with pytest.raises(ConfigError, match="the user 'u' has text that is not Unicode"):
+        find_context(path, None)
+
+
 async def test_json_with_tabs(scripted, tmp_path):
     (tmp_path / "first").write_text(json.dumps({"users": [{"name": "u", "user": {"token": "mine"}}]}, indent="\t"))
     async with scripted(echo), connect(Path(f"{tmp_path}/first:{tmp_path}/config")) as cluster:
@@ -333,7 +341,7 @@ async def test_leaving_as_a_plugin_starts_kills_its_children(scripted, tmp_path,
         return [task for task in asyncio.all_tasks() if "Session._issue" in task.get_coro().__qualname__]
 
     monkeypatch.setattr(loop, "connect_read_pipe", late)
-    monkeypatch.setattr(session, "PATIENCE", 600)
+    monkeypatch.setattr(session, "CREDENTIALS_TIMEOUT", 600)
     async with scripted(echo, plugin(f"sleep 15 & echo $! > {pid}.new; mv {pid}.new {pid}; wait")) as cluster:
         asking = asyncio.create_task(sent(cluster))
         await has_child.wait()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -38,7 +38,8 @@ def test_the_plain_manifest_is_current():
 
 def test_the_chart_lints_and_has_the_packages_version():
     run(HELM, "lint", "--strict", "--kube-version=1.34.0", CHART, "--set=config.api=dra", env=ENVIRONMENT)
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("kubeplug")
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
 
 
 def test_a_device_plugin_gets_no_access_to_the_api_and_one_writable_directory():

@@ -2,13 +2,13 @@
 
 import pytest
 
-from kubeplug.fleet.objects import Device
+from kubeplug.fleet.objects import DeviceSummary
 from kubeplug.fleet.selectors import selects
 from tests.fleet.objects import DRIVER, device
 from tests.support.cel import without_cel
 
 ATTRIBUTES = {"model": {"string": "A && B!"}, "index": {"int": 2}, "k8s.io/root": {"bool": True}, "v": {"version": "1"}}
-DEVICE = Device.of(DRIVER, "pool", device(attributes=ATTRIBUTES))
+DEVICE = DeviceSummary.of(DRIVER, "pool", device(attributes=ATTRIBUTES))
 
 
 @pytest.mark.parametrize(

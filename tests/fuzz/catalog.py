@@ -1,6 +1,6 @@
 """Every parser, and the targets that they make up."""
 
-from tests.fuzz import checkpoints, config, host, kubernetes  # noqa: F401
+from tests.fuzz import checkpoints, config, drivers, host, kubeconfigs, kubernetes, snapshots  # noqa: F401
 from tests.fuzz.parser import PARSERS
 
 TARGETS = {}

@@ -1,7 +1,6 @@
 """The files in which grants and faults are kept. Each is read, and then used as its owner would use it."""
 
 import asyncio
-import shutil
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -10,21 +9,25 @@ from unittest.mock import patch
 
 import msgspec
 
+from kubeplug import Label
 from kubeplug.drivers.nvidia.hardware import ProbeResult
 from kubeplug.drivers.nvidia.health.policy import HealthPolicy
 from kubeplug.drivers.nvidia.health.records import FaultRecords
 from kubeplug.drivers.nvidia.options import HealthOptions
+from kubeplug.model.labels import format_labels, label_problem, parse_labels
 from kubeplug.node.kubelet.devicemanager import checkpoint as device_checkpoint
 from kubeplug.node.kubelet.dramanager import checkpoint as dra_checkpoint
+from kubeplug.plugin.deviceplugin.grant_records import read_record
 from kubeplug.plugin.dra.claims import checkpoint as claim_files
 from kubeplug.plugin.holdings.cordons import Cordon, Cordons
 from kubeplug.plugin.holdings.journal import Journal
 from kubeplug.plugin.holdings.kubelet_checkpoint import FILE_NAME, KubeletCheckpoint
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
-from tests.fuzz.parser import PROJECT, files, parser, written
+from tests.fuzz.parser import PROJECT, emptied, files, parser, written
 
 _RECORD, _OUTCOME = files("tests/plugin/dra/format-1/u1.json", "tests/plugin/dra/format-1/u1.outcome")
+_RECORD_WITH_STATE, _OUTCOME_WITH_STATUS = files("tests/plugin/dra/format-1-state/u1.*")
 _FULL_RECORD = b"""{"version":1,"claim":{"namespace":"a","name":"c","uid":"u1"},"pod":"p",\
 "requests":[{"name":"main","results":[{"name":"a","share_id":"s","consumed":{"memory":"1Gi"}}]}],\
 "devices":{"a":{"replica_id":"x","replica_index":3,"hardware":["h"],"common_nodes":["/dev/c"],"device":{"id":"a",\
@@ -48,14 +51,9 @@ _KUBELETS = device_checkpoint.encode(
 (_DRA_STATE,) = files("tests/node/dra/dra_manager_state")
 
 
-def _emptied(directory):
-    shutil.rmtree(directory, ignore_errors=True)
-    return directory
-
-
 def _claim(record, outcome, directory):
     paths = KubeletPaths.under(directory)
-    claims = _emptied(paths.claims_directory("a.example.com"))
+    claims = emptied(paths.claims_directory("a.example.com"))
     written(claims / "u1.json", record), written(claims / "u1.outcome", outcome)
     # Closing an inotify descriptor takes the kernel ten times as long as all the rest.
     with patch.object(claim_files, "ChangedFiles", lambda _: SimpleNamespace(take=lambda: None)):
@@ -69,19 +67,19 @@ def _claim(record, outcome, directory):
         return checkpoint.result("u1").restored and checkpoint.is_prepared("u1")
 
 
-@parser("claims.record", [_RECORD, _FULL_RECORD], words=_CLAIM_WORDS, refusal=())
+@parser("claims.record", [_RECORD, _FULL_RECORD, _RECORD_WITH_STATE], words=_CLAIM_WORDS, refusal=())
 def claim_record(content, directory):
     return _claim(content, _OUTCOME, directory)
 
 
-@parser("claims.outcome", [_OUTCOME], words=_CLAIM_WORDS, refusal=())
+@parser("claims.outcome", [_OUTCOME, _OUTCOME_WITH_STATUS], words=_CLAIM_WORDS, refusal=())
 def claim_outcome(content, directory):
     return _claim(_RECORD, content, directory)
 
 
 @parser("holdings.journal", [_JOURNAL.read_bytes()], words=["links", "real_nodes", "common_nodes", "0a-1"], refusal=())
 def journal(content, directory):
-    kept = Journal(written(_emptied(directory / "holdings") / _JOURNAL.name, content).parent)
+    kept = Journal(written(emptied(directory / "holdings") / _JOURNAL.name, content).parent)
     kept.read()
     kept.remove((holdings := list(kept))[:1])
     return holdings
@@ -102,6 +100,22 @@ def cordons(content, directory):
     return kept
 
 
+@parser("holdings.grant", files("tests/plugin/holdings/grants-format-1/*.json"))
+def grant_record(content, directory):
+    return read_record(written(directory / "grant.json", content))
+
+
+@parser("state.labels", files("tests/plugin/labels/format-1"), refusal=())
+def label_file(content, _):
+    """What is taken from the file is published again, so it must be valid, and the same when it is read back."""
+    by_driver = {name: labels for name, labels in parse_labels(content.decode(errors="replace")).items() if labels}
+    assert not any(label_problem(Label(*pair)) for labels in by_driver.values() for pair in labels.items())
+    assert sorted(map(sorted, parse_labels(format_labels(by_driver)).values())) == sorted(
+        map(sorted, by_driver.values())
+    )
+    return by_driver
+
+
 @parser("state.nvidia", files("tests/drivers/nvidia/*format-1.json"), refusal=())
 def gpu_faults(content, directory):
     async def load():
@@ -111,7 +125,7 @@ def gpu_faults(content, directory):
         return histories
 
     for place in "records", "faults":
-        written(_emptied(directory / place) / "GPU-a.json", content.replace(_SAMPLE_BOOT, _BOOT))
+        written(emptied(directory / place) / "GPU-a.json", content.replace(_SAMPLE_BOOT, _BOOT))
     policy = HealthPolicy.read(HealthOptions(), {})
     histories = asyncio.run(load()).values()
     return [history.after_probe(ProbeResult(), 2000, policy).xid_problem(1, policy) for history in histories]

@@ -7,7 +7,9 @@ import msgspec
 
 from kubeplug.config import drivers
 from kubeplug.config.document import from_stored, parse_document, parse_documents, to_stored
+from kubeplug.config.named import NamedConfigs
 from kubeplug.config.settings import Flags, load_settings, read_run_defaults
+from kubeplug.daemon.chosen_config import ChosenConfig
 from kubeplug.daemon.last_good import LastGoodConfig
 from kubeplug.errors import KubeplugError
 from kubeplug.model.dra_names import dns_label
@@ -18,6 +20,7 @@ from tests.fuzz.parser import documented_yaml, files, parser, written
 CONFIGS = [
     *(block for block in documented_yaml() if re.search(rb"^(devices|drivers|version):", block, re.MULTILINE)),
     *files("deploy/helm/kubeplug/files/default-devices.yaml"),
+    b"drivers: [{use: intel-npu, options: {sharedDevNum: 2, extraIDs: ['0x7d1d']}}]",
     b"x-a: &a {count: 2}\ndevices: [{name: a, groups: [{<<: *a, paths: [{path: /dev/a*, limit: 2, mountPath: /a/}]}]}]",
     b"devices: [{name: a, groups: [{each: true, usb: [{vendor: 0403, product: 6001, serial: A, node: tty}]}]}]",
     b"devices: [{name: a, groups: [{pci: [{vendor: 10ee, class: 12, address: '0000:01:00.0', driver: vfio-pci}]}]}]",
@@ -73,6 +76,17 @@ def last_good(content, directory):
     kept = LastGoodConfig(paths, "owner")
     with only_built_in_drivers():
         return kept.load(Flags(config=written(directory / "bad.yaml", b"["), host_root=directory))
+
+
+@parser("state.choice", files("tests/cli/choice-1.json"), words=["<empty>"], refusal=())
+def last_choice(content, directory):
+    paths = KubeletPaths.under(directory)
+    written(paths.own_directory / "choice" / f"{dns_label('owner')}.json", content)
+    chosen = ChosenConfig(NamedConfigs(directory), "node", None, paths, "owner")
+    name = chosen._last_choice()
+    assert "/" not in (name or "")
+    chosen.remember(directory / "small")
+    return name
 
 
 def _driver_json(use, options):

@@ -8,10 +8,10 @@ import msgspec
 import yaml
 
 from kubeplug.cli.node.control import Admit
-from kubeplug.fleet.objects import Device
+from kubeplug.fleet.objects import DeviceSummary
 from kubeplug.fleet.selectors import attributes_named, drivers_named, selects
 from kubeplug.model.quantity import canonical_quantity, parse_quantity
-from kubeplug.node.controlplane.library import Library
+from kubeplug.node.controlplane.applied import AppliedObjects
 from kubeplug.node.manifests.files import parse_manifests
 from kubeplug.node.manifests.pod_like import pod_manifests
 from kubeplug.node.runtime.cdi import resolve_cdi
@@ -119,7 +119,7 @@ def manifest(content, _):
     """Follows `kubeplug node admit`: to the node's socket, and on to its scheduler."""
     sent = msgspec.json.encode(Admit(manifests=pod_manifests(parse_manifests(content, "input"))))
     manifests = pod_manifests(msgspec.json.decode(sent, type=Admit).manifests)
-    pods = list(map(Library().plus(manifests).resolve, manifests.pods))
+    pods = list(map(AppliedObjects().plus(manifests).resolve, manifests.pods))
     for claim in (claim for pod in pods[:1] for claim in pod.claims):
         with suppress(Unschedulable):
             if spec := claim.spec:
@@ -145,6 +145,6 @@ def selector(content, _):
         basic.check(selectors[0])
     with suppress(cel.SelectorError):
         basic.first_unmet(selectors, published_devices([a_slice("n", _DEVICE)])[0])
-    verdict = selects(selectors, Device.of(DRIVER, "pool", _DEVICE))
+    verdict = selects(selectors, DeviceSummary.of(DRIVER, "pool", _DEVICE))
     assert verdict is None or isinstance(verdict, bool)
     return verdict is not None

@@ -1,6 +1,7 @@
 """What the fuzzer and the quick tests know of one parser."""
 
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,3 +59,8 @@ def written(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
+
+
+def emptied(directory):
+    shutil.rmtree(directory, ignore_errors=True)
+    return directory

@@ -11,7 +11,7 @@ import pytest
 
 from kubeplug import Note, linux
 from kubeplug.plugin.inventory.inventory import run_inventory
-from kubeplug.system import hangs
+from kubeplug.system import hung_reads
 from tests.drivers.host.machine import CAPTURES
 from tests.support.waiting import until
 
@@ -173,7 +173,7 @@ def test_without_a_scan_an_unreadable_function_is_not_taken_for_absent(server):
 
 @pytest.mark.racy
 def test_a_drivers_own_call_that_hangs_costs_only_its_device(server, monkeypatch):
-    monkeypatch.setattr(hangs, "STUCK_AFTER", 0.2)
+    monkeypatch.setattr(hung_reads, "STUCK_AFTER", 0.2)
     answer = threading.Event()
 
     def find(sysfs):

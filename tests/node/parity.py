@@ -1,4 +1,4 @@
-"""The parity table: what a 1.34 kubelet does, played on the embedded node and on the real one."""
+"""The parity table: what kubelets 1.34 to 1.36 do, played on the embedded node and on the real one."""
 
 import asyncio
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from kubeplug import Driver, Health, SharingOptions, Update
+from kubeplug import Driver, Health, Note, SharingOptions, Update, Updater
 from kubeplug.plugin.inventory.inventory import run_inventory
 from tests.support.clock import pass_time
 from tests.support.drivers import RESOURCE, card
+from tests.support.waiting import eventually
 
 SICK = card("a", health=Health.UNHEALTHY, message="too hot")
 
@@ -107,6 +108,7 @@ async def test_one_that_comes_before_an_instances_first_discovery_waits_for_it()
     [
         (Update(devices=[replace(card("a"), replicas=0)]), ["b"], "device 'a' is left out: replicas must be"),
         (Update(devices=["a"]), ["a", "b"], "takes Device objects, not a str"),
+        (Update(notes=["a"]), ["a", "b"], "takes Note objects"),
         (Update(gone=["ab"]), ["a", "b"], "takes (resource, id) pairs"),
         (Update(gone=(RESOURCE, "a")), ["a", "b"], "takes (resource, id) pairs"),
     ],
@@ -162,3 +164,102 @@ async def test_one_cannot_get_past_the_options_that_exclude_and_share():
         driver.devices = SICK, card("b")
         await driver.tell(Update(devices=driver.devices))
         await until_devices(inventory, SICK)
+
+
+async def test_one_that_is_offered_needs_no_discovery_beside_those_options():
+    driver = Alarmed(card("a"))
+    driver.options = SharingOptions(exclude=("b",))
+    async with run_inventory(driver) as inventory:
+        await inventory.first_snapshot()
+        await driver.tell(Update(devices=[SICK], offered=True))
+        await until_devices(inventory, SICK)
+        assert driver.discoveries == 1
+
+
+async def test_notes_are_replaced_only_by_one_that_has_them():
+    async with run_inventory(driver := Alarmed(card("a"), Note("old", resource=RESOURCE))) as inventory:
+        await inventory.first_snapshot()
+        await driver.tell(Update(devices=[SICK]))
+        assert (await until_devices(inventory, SICK)).notes == ("old",)
+        await driver.tell(Update(devices=[card("a")], notes=[Note("new", resource="example.com/other")]))
+        snapshot = await until_devices(inventory, card("a"))
+        assert (snapshot.notes, snapshot.awaited) == (("new",), {"example.com/other"})
+        await driver.tell(Update(notes=[]))
+        async with asyncio.timeout(10):
+            await inventory.snapshot.until(lambda snapshot: not snapshot.notes and not snapshot.awaited)
+
+
+async def test_an_empty_one_has_followers_look_at_links_again():
+    async with run_inventory(driver := Alarmed(card("a"))) as inventory:
+        await inventory.first_snapshot()
+        fired = inventory.discovered.value
+        await driver.tell(Update())
+        await eventually(lambda: inventory.discovered.value != fired)
+        assert driver.discoveries == 1
+
+
+async def test_news_from_before_a_failure_does_not_keep_a_device_from_unknown():
+    async with run_inventory(driver := Alarmed(card("a"))) as inventory:
+        await inventory.first_snapshot()
+        await driver.tell(Update(devices=[card("b")]))
+        await until_devices(inventory, card("a"), card("b"))
+        driver.may_end.clear()
+        inventory.rescan()
+        await pass_time(driver.discovery_grace + 1)
+        assert [device.health for device in inventory.snapshot.value.devices] == [Health.UNKNOWN] * 2
+        driver.may_end.set()
+
+
+class Plugged(Driver):
+    """Finds `secret` once it is told of it."""
+
+    name = "card.example.com"
+
+    def __init__(self):
+        super().__init__()
+        self.updater, self.devices, self.events = Updater(), [card("a")], asyncio.Queue()
+
+    def discover(self):
+        return self.updater.discover([("all", self.devices)])
+
+    def changes(self):
+        async def events():
+            while True:
+                yield [await self.events.get()]
+
+        return self.updater.changes(lambda _: {"all": self.devices}, events())
+
+
+class Extending(Plugged):
+    def discover(self):
+        return [device for device in super().discover() if device.id != "secret"]
+
+    async def changes(self):
+        async for item in super().changes():
+            yield item
+
+
+class Wrapping(Driver):
+    name = Plugged.name
+
+    def __init__(self):
+        super().__init__()
+        self.inner = Plugged()
+
+    def discover(self):
+        return [device for device in self.inner.discover() if device.id != "secret"]
+
+    def changes(self):
+        return self.inner.changes()
+
+
+@pytest.mark.parametrize("kind", [Extending, Wrapping])
+async def test_a_driver_that_narrows_another_does_not_get_the_devices_that_it_hides(kind):
+    async with run_inventory(driver := kind()) as inventory:
+        await inventory.first_snapshot()
+        plugged = getattr(driver, "inner", driver)
+        plugged.devices = [card("a"), card("secret"), card("b")]
+        plugged.events.put_nowait("plug")
+        async with asyncio.timeout(10):
+            snapshot = await inventory.snapshot.until(lambda snapshot: len(snapshot.devices) > 1)
+        assert snapshot.devices == (card("a"), card("b"))

@@ -69,14 +69,16 @@ class Case:
     claims: list
     """The specs of one pod's claims."""
 
-    def slice_objects(self):
-        pool = {"name": self.name, "generation": 1, "resourceSliceCount": len(self.slices)}
+    def slice_objects(self, counters_apart=False):
+        """From Kubernetes 1.35, counter sets need a slice of their own."""
+        specs = [{key: spec[key]} for spec in self.slices for key in spec] if counters_apart else self.slices
+        pool = {"name": self.name, "generation": 1, "resourceSliceCount": len(specs)}
         return [
             {
                 "metadata": {"name": f"{self.name}-{n}"},
                 "spec": {"driver": DRIVER, "nodeName": self.name, "pool": pool} | s,
             }
-            for n, s in enumerate(self.slices)
+            for n, s in enumerate(specs)
         ]
 
     def held(self):

@@ -7,10 +7,10 @@ from kubeplug.cluster.api import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICE
 from kubeplug.config.document import document_from_data
 from kubeplug.errors import ConfigError
 from kubeplug.node.controlplane.apiserver import MemoryCluster
-from kubeplug.node.controlplane.scheduler import Scheduler, results_of
+from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.node.manifests.claims import read_claim
 from kubeplug.node.manifests.sections import Section
-from kubeplug.scheduling.claims import OpaqueConfig
+from kubeplug.scheduling.claims import OpaqueConfig, results_of
 from kubeplug.testing import Constraint, PodError, Request
 from tests.scheduling.cases import CLASSES, DRIVER, OWN, cel, generated
 from tests.support.cel import needs_cel, with_cel, without_cel

@@ -202,3 +202,9 @@ async def test_other_tasks_run_during_a_long_search_and_can_end_it():
     assert search.cancel()
     with pytest.raises(asyncio.CancelledError):
         await search
+
+
+def test_a_slice_whose_devices_are_null_as_a_real_server_writes_none_is_empty():
+    pool = {"name": "node", "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "a.example.com", "pool": pool, "devices": None}
+    assert published_devices([{"metadata": {"name": "empty"}, "spec": spec}]) == []

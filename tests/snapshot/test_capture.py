@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kubeplug import linux, testing
-from kubeplug.system import hangs
+from kubeplug.system import hung_reads
 from tests.drivers.host.machine import Machine, resource
 from tests.snapshot.comparison import devices_on_both
 from tests.support.processes import KUBEPLUG
@@ -219,13 +219,13 @@ def test_a_serial_that_hangs_is_named_and_its_link_gives_nothing_away(machine, k
             answer.wait(20)
         return real(path, *arguments, **keywords)
 
-    monkeypatch.setattr(hangs, "STUCK_AFTER", 0.2)
+    monkeypatch.setattr(hung_reads, "STUCK_AFTER", 0.2)
     monkeypatch.setattr(os, "open", hanging)
     try:
         result = kubeplug("snapshot", "--host-root", machine.root)
     finally:
         answer.set()
-        for thread in list(hangs._stuck.values()):
+        for thread in list(hung_reads._stuck.values()):
             thread.join()
     problem = "cannot read /sys/devices/pci0000:00/0000:00:14.0/usb1/1-1/serial: it does not answer"
     assert problem in result.stderr

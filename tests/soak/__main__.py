@@ -19,6 +19,7 @@ from tests.soak.faults import DISK_KINDS, KINDS
 from tests.soak.invariants import INVARIANTS, Violation
 from tests.soak.real import Real
 from tests.soak.rig import Options, Rig
+from tests.support.revisions import NoSuchRevision
 
 TARGETS = {"embedded": Embedded, "cluster": Real}
 _SECONDS_BETWEEN_REPORTS = 30
@@ -30,9 +31,11 @@ _SECONDS_BETWEEN_REPORTS = 30
 @click.option("--api", type=click.Choice(["device-plugin", "dra"]), default=Options.api)
 @click.option("--target", type=click.Choice(list(TARGETS)), default=Options.target)
 @click.option("--kubelet-version", default=Options.kubelet_version, help="Of the embedded node.")
+@click.option("--real-api-server", is_flag=True, help="Give the embedded node etcd and kube-apiserver.")
+@click.option("--first-release", is_flag=True, help="Soak release 0.1.0, with the drivers that it has.")
 @click.option("--skip", type=click.Choice(list(KINDS)), multiple=True, help="Leave out a kind of fault.")
 @click.option("--patience", default=Options.patience, help="Seconds that a recovery may take.")
-@click.option("--sabotage", type=click.Choice(INVARIANTS), help="Have the driver break this invariant.")
+@click.option("--sabotage", type=click.Choice([*INVARIANTS, "withholding"]), help="Break an invariant on purpose.")
 def main(sabotage, **given):
     options = Options(sabotage=sabotage or "", **given)
     if not options.kinds:
@@ -50,7 +53,7 @@ def main(sabotage, **given):
         print(f"{rig.diagnosis}\n\nVIOLATION with seed {options.seed} at {rig.step}\n{violation}")
         print(f"logs: {rig.directory}\nreplay: {replay_command(replace(options, faults=max(rig.injected, 1)))}")
         sys.exit(1)
-    except KubeplugError as error:
+    except (KubeplugError, NoSuchRevision) as error:
         raise click.ClickException(f"at {rig.step}: {error}") from error
     except asyncio.CancelledError:
         shutil.rmtree(rig.directory)
@@ -80,7 +83,7 @@ def replay_command(options):
     for name, value in asdict(options).items():
         if name in ("seed", "faults", "api", "target") or value != getattr(Options, name):
             for each in value if isinstance(value, tuple) else [value]:
-                words += [f"--{name.replace('_', '-')}", str(each)]
+                words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
     return shlex.join(words)
 
 
@@ -88,10 +91,14 @@ def _print_counts(rig, seconds):
     for kind in rig.options.kinds:
         print(f"{rig.survived[kind.name]:8,}  {kind.name}")
     print(f"{rig.survived.total():8,}  faults survived in {seconds:.0f} s, with {rig.pods_run:,} pods")
+    for name, number in sorted(rig.counts.items()):
+        print(f"{number:8,}  {name}")
     print(f"slowest check: {rig.slowest[0]:.2f} s, after {rig.slowest[1]}")
     faults, first, last = rig.longest_life
-    names = [name for name in last if name not in ("number", "time")]
-    changes = ", ".join(f"{name} {first[name]:,} to {last[name]:,}" + " KiB" * (name == "memory") for name in names)
+    names = [name for name in last if name not in ("number", "time", "modules", "open")]
+    changes = ", ".join(
+        f"{name} {first[name]:,} to {last[name]:,}" + " KiB" * (name in ("memory", "allocated")) for name in names
+    )
     print(f"longest-lived process: {faults:,} faults; {changes}")
 
 

@@ -1,5 +1,6 @@
 """Runs the soak as its users do."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,3 +37,9 @@ def possible_here():
 def counts(output):
     rows = (line.split() for line in output.splitlines())
     return {row[1]: int(row[0].replace(",", "")) for row in rows if len(row) == 2 and row[1] in KINDS}
+
+
+def checked(output):
+    """How much there was to check, by what it is."""
+    rows = re.findall(r"^ +([0-9,]+)  ((?:grants|restarts|checks) .*)$", output, re.MULTILINE)
+    return {name: int(number.replace(",", "")) for number, name in rows}

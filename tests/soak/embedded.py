@@ -1,4 +1,4 @@
-"""The embedded node as a target, with a private API server for DRA."""
+"""The embedded node as a target, with an API server in memory or a private real one."""
 
 import asyncio
 import json
@@ -11,15 +11,19 @@ from urllib.parse import urlsplit
 
 from kubeplug.cluster.http import connect
 from kubeplug.errors import KubeplugError
-from kubeplug.node import Node
+from kubeplug.node import Node, Request
 from kubeplug.node.api_server import private_api_server
-from kubeplug.node.releases import Timers
+from kubeplug.node.controlplane.apiserver import MemoryCluster
+from kubeplug.node.pods import ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec
+from kubeplug.node.releases import Timers, find_release
 from kubeplug.system.tasks import background
 from tests.soak.disk import Disk, back_door, in_own_namespace
-from tests.soak.target import DRIVER, PodState, Target, unless_equal
+from tests.soak.schedule import one_or_all
+from tests.soak.target import PodState, Target
 from tests.support import sides
-from tests.support.processes import KUBEPLUG, Process
+from tests.support.processes import Process
 from tests.support.proxy import Proxy
+from tests.upgrade.http_cluster import served_over_http
 
 
 class Embedded(Target):
@@ -30,7 +34,7 @@ class Embedded(Target):
             self.disk = Disk(_run, lambda path: path)
             for path in [root / "plugins", root / "cdi"] if self.dra else [root]:
                 await self.disk.add(path, stack)
-        cluster = await self._start_api_server(stack) if self.dra else None
+        cluster = await self._start_api_server(stack)
         timers = Timers(
             first_backoff=0.01,
             longest_backoff=0.1,
@@ -39,44 +43,64 @@ class Embedded(Target):
             claim_clean_up=0.05,
             health_reopen=0.05,
             admission_delay=0.02,
+            wipe_delay=1.0,
         )
-        node = Node(root, kubelet_version=self.options.kubelet_version, timers=timers, cluster=cluster)
+        version, specs = self.options.kubelet_version, [self.machine.path("/etc/cdi")]
+        node = Node(root, kubelet_version=version, timers=timers, cluster=cluster, cdi_directories=specs)
         self._node = await stack.enter_async_context(node)
         self._spawn = await stack.enter_async_context(background())
         self.root = back_door(root, stack)
         self.cdi_directory = back_door(root / "cdi", stack) if self.options.needs_disk and self.dra else root / "cdi"
-        self.side = sides.Embedded(node)
+        self.side, self._starts = sides.Embedded(node), {}
+        self.flags = {"plugin-directory": root / "device-plugins", "cdi-dir": root / "cdi", "node-name": node.node_name}
 
     async def _start_api_server(self, stack):
-        kubeconfig = await stack.enter_async_context(private_api_server())
+        if self.options.real_api_server:
+            kubeconfig = await stack.enter_async_context(private_api_server())
+            cluster = await stack.enter_async_context(connect(kubeconfig))
+        else:
+            cluster = MemoryCluster(find_release(self.options.kubelet_version).api_features)
+            await stack.enter_async_context(served_over_http(cluster, kubeconfig := self.directory / "upstream"))
         config = json.loads(kubeconfig.read_text())
         server = config["clusters"][0]["cluster"]
-        tls = ssl.create_default_context(cafile=server["certificate-authority"])
+        tls = ssl.create_default_context(cafile=ca) if (ca := server.get("certificate-authority")) else None
         self.proxy = Proxy(partial(asyncio.open_connection, "127.0.0.1", urlsplit(server["server"]).port, ssl=tls))
         listener = socket.create_server(("127.0.0.1", 0))
         await stack.enter_async_context(self.proxy.serving(listener, self.kubeconfig, config["users"][0]["user"]))
-        return await stack.enter_async_context(connect(kubeconfig))
+        return cluster
 
-    def launch(self, env):
-        layout = self._node.layout
-        where = "--plugin-directory", layout.device_plugins, "--node-name", self._node.node_name
-        return Process(*KUBEPLUG, *self.run_arguments(layout.cdi), *where, env=env)
+    def launch(self, command, env):
+        return Process(*command, env=env)
 
-    def drop_streams(self, _plugin):
-        for endpoint in self._node.kubelet.drivers.endpoints(DRIVER) if self.dra else self._node.registrations[-3:]:
+    def drop_streams(self, _plugin, rng):
+        recent = *self._node.dra_registrations[-100:], *self._node.registrations[-100:]
+        for endpoint in one_or_all([each for each in recent if each.connected], rng):
             endpoint.drop()
 
-    async def wrong_offer(self, healthy):
-        if self.dra and not any(endpoint.connected for endpoint in self._node.kubelet.drivers.endpoints(DRIVER)):
-            return "the kubelet has no connection to the driver"
-        return await super().wrong_offer(healthy)
+    async def listed(self):
+        state = self._node.kubelet.devices.state
+        healthy = {resource: set(state.listed(resource).healthy) for resource in state.resources}
+        return {resource: (ids, ids.difference(state.free(resource))) for resource, ids in healthy.items()}
 
-    async def wrong_allocatable(self, healthy):
-        devices = self._node.kubelet.devices.state.resources.get(self.resource)
-        return unless_equal(set(devices.healthy if devices else ()), healthy)
+    async def allocated(self):
+        return self._node.allocated
 
-    async def create_pod(self, name, count):
-        self._node.submit({self.resource: count}, name)
+    async def published(self):
+        """Only those whose driver the kubelet has a connection to."""
+        drivers = self._node.kubelet.drivers
+        return [each for each in self._node.published if any(end.connected for end in drivers.endpoints(each.driver))]
+
+    async def create_pod(self, name, api, counts):
+        if api == "dra":
+            requests = [Request(name=f"r{i}", resource=each, count=counts[each]) for i, each in enumerate(counts)]
+            claim = PodClaim("devices", self.claim_of(name), ClaimSpec(requests))
+            self._node.submit(PodSpec([ContainerSpec("app", claims=[ClaimUse("devices")])], name=name, claims=[claim]))
+        else:
+            self._node.submit(PodSpec([ContainerSpec("app", counts)], name=name, bound=True))
+
+    async def restart_container(self, name):
+        with suppress(KubeplugError):  # It cannot start yet, or the kubelet is down.
+            await self._node.restart_container(name, timeout=0)
 
     async def delete_pod(self, name, force=False):
         async def delete():
@@ -86,17 +110,19 @@ class Embedded(Target):
         self._spawn(delete())
 
     async def pods(self):
-        return {
-            pod.name: PodState(
-                frozenset(pod.edits.env["SOAK_DEVICES"].split(",") if pod.phase == "Running" else ()),
-                hopeless=pod.phase == "Failed",
-            )
-            for pod in self._node.pods
-        }
+        states, before, self._starts = {}, self._starts, {}
+        for pod in self._node.pods:
+            container = pod.container()
+            start = container.restarts + 1 if container.devices and pod.phase in ("Running", "Pending") else 0
+            key = pod.name, start
+            self._starts[key] = before[key] if key in before else self.behind(container.edits)
+            api = "dra" if any(device.resource.startswith("claim:") for device in container.devices) else ""
+            states[pod.name] = PodState(start, self._starts[key], bool(pod.reason), pod.phase == "Failed", api)
+        return states
 
     async def changed(self):
         changes = self._node.timeline.changes
-        await changes.changed_from(changes.value, 0.003)
+        await changes.changed_from(changes.value, 0.03)
 
     async def diagnosis(self):
         return await self.side.last_events()

@@ -1,4 +1,4 @@
-"""The `kubeplug run` processes, and the hardware that they find."""
+"""The `kubeplug run` processes."""
 
 import asyncio
 import io
@@ -10,71 +10,32 @@ import struct
 import time
 from contextlib import contextmanager, redirect_stdout, suppress
 from itertools import count
-from pathlib import Path
 
 from tests.soak.invariants import Violation
-from tests.support.churn import churning, make_links
 from tests.support.waiting import eventually
-
-HERE = Path(__file__).parent
-_SLOTS = 8
-
-
-class Hardware:
-    def __init__(self, directory):
-        self._directory = directory
-        self._health, self._churns = {}, count()
-        directory.mkdir()
-        for slot in range(_SLOTS):
-            self._set(f"d{slot}", "Healthy")
-
-    @property
-    def healthy(self):
-        return {name for name, health in self._health.items() if health == "Healthy"}
-
-    def change_one(self, rng):
-        """Plugs, unplugs, sickens or heals. d0 stays, so that there is always a resource."""
-        names = [f"d{slot}" for slot in range(1, _SLOTS)]
-        ailing = [name for name in names if name not in self.healthy]
-        name = rng.choice(ailing if ailing and rng.random() < 0.6 else names)  # Or too few would be left for pods.
-        others = [each for each in ("Healthy", "Unhealthy", None) if each != self._health[name]]
-        self._set(name, others[0] if rng.random() < 0.6 else others[1])
-
-    @contextmanager
-    def churning_links(self, per_second):
-        """Links that the driver's watch must follow, and that are no devices."""
-        prefix = f"link{next(self._churns)}-"
-        make_links(self._directory, [f"d{number % _SLOTS}" for number in range(50)], prefix)
-        try:
-            with churning(self._directory, per_second, prefix):
-                yield
-        finally:
-            for link in self._directory.glob(f"{prefix}*"):
-                link.unlink()
-
-    def prompt_discovery(self):
-        self._set("d0", "Healthy")
-
-    def _set(self, name, health):
-        self._health[name] = health
-        if health:
-            (new := self._directory.parent / "new-device").write_text(health)
-            new.replace(self._directory / name)
-        else:
-            (self._directory / name).unlink()
 
 
 class Instance:
     def __init__(self, process, vitals_file):
         self.process, self.send, self._vitals_file = process, process.send, vitals_file
         self.ended_by = None
+        self._has_started = False
         self.may_fail_to_start = False
         self.baselines = {}
         self.faults_survived = 0
 
     @property
     def up(self):
-        return self.process.running and self._vitals_file.exists()
+        """Whether its start is over. The soak's driver is set up before the others are."""
+        self._has_started = self._has_started or (self._vitals_file.exists() and " serving " in self.process.log)
+        return self._has_started and self.process.running
+
+    @property
+    def edit(self):
+        """The number of the config that it serves."""
+        with suppress(FileNotFoundError):
+            return int(self._vitals_file.with_suffix(".edit").read_text())
+        return None
 
     async def wait_until_up(self):
         await eventually(lambda: self.up or not self.process.running, 60, lambda: self.process.log)
@@ -135,11 +96,11 @@ class Plugin:
         (directory / "clock").touch()
         self.set_clock(0)
 
-    def start(self):
+    def start(self, revision=None, config=None):
+        """By default, it runs the revision under test on the soak's config."""
         vitals = self._directory / f"vitals-{next(self._numbers)}"
-        path = os.pathsep.join(filter(None, [str(HERE / "clock"), os.environ.get("PYTHONPATH")]))
-        env = {"PYTHONPATH": path, "SOAK_CLOCK": str(self._directory / "clock"), "SOAK_VITALS": str(vitals)}
-        self.current = Instance(self._launch(env), vitals)
+        env = {"SOAK_CLOCK": str(self._directory / "clock"), "SOAK_VITALS": str(vitals)}
+        self.current = Instance(self._launch(env, revision, config), vitals)
         self.current.may_fail_to_start = bool(self._bad_disks)
         self._instances.append(self.current)
         return self.current
@@ -150,6 +111,17 @@ class Plugin:
 
     def kill(self):
         self.current.end(signal.SIGKILL)
+
+    async def end_all(self, signal_number):
+        for instance in self._instances:
+            instance.end(signal_number)
+        await self.wait_for_ends()
+
+    async def wait_for_ends(self):
+        def are_over():
+            return not any(each.ended_by and each.process.running for each in self._instances)
+
+        await eventually(are_over, 60, lambda: "an instance that was told to end is still running")
 
     @contextmanager
     def unable_to_start(self):
@@ -184,7 +156,7 @@ class Plugin:
                 self.start()
         if len(self._instances) > 1:
             return "an instance that was told to end is still running"
-        return None if self.current.up else "the driver has not been set up"
+        return None if self.current.up else "it has not started to serve"
 
     def _discard(self, instance):
         self._instances.remove(instance)

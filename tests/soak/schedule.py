@@ -14,6 +14,8 @@ class Kind:
     weight: int = 10
     dra_only: bool = False
     ends_process: bool = False
+    edits_config: bool = False
+    renumbers: bool = False
     depth: int = 1
     """A step's faults nest, lowest outermost."""
 
@@ -37,10 +39,14 @@ def steps(seed, kinds, total):
     for number in count(1):
         if not total:
             return
-        step_seed, size = rng.getrandbits(32), rng.choice((1, 2, 3, 4, 5, 6))
+        step_seed, size = rng.getrandbits(32), rng.randint(1, 10)
         faults = [(next(drawn), rng.getrandbits(32)) for _ in range(size)][:total]
         total -= len(faults)
         yield Step(number, tuple(sorted(faults, key=lambda fault: fault[0].depth)), step_seed)
+
+
+def one_or_all(items, rng):
+    return items if rng.random() < 0.2 or not items else [rng.choice(items)]
 
 
 def _draw(rng, kinds):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kubeplug import Device, Driver
+from kubeplug import Device, Driver, Update
 
 RESOURCE = "example.com/card"
 
@@ -38,3 +38,32 @@ class Scripted(Driver):
             if isinstance(finding, BaseException):
                 raise finding
             yield finding
+
+
+class Updating(Driver):
+    """Tells of each change by an `Update`, and is otherwise discovered once."""
+
+    name = Scripted.name
+    rescan_interval = 10**6
+
+    def __init__(self, *devices, counter_sets=()):
+        super().__init__()
+        self.devices = {(device.resource, device.id): device for device in devices}
+        self.counter_sets = counter_sets
+        self.discoveries = 0
+        self._updates = asyncio.Queue()
+
+    def update(self, *devices, gone=()):
+        """Each of `gone` is a device."""
+        keys = [(device.resource, device.id) for device in gone]
+        self.devices = {key: device for key, device in self.devices.items() if key not in keys}
+        self.devices |= {(device.resource, device.id): device for device in devices}
+        self._updates.put_nowait(Update(devices=devices, gone=keys))
+
+    async def changes(self):
+        while True:
+            yield await self._updates.get()
+
+    async def discover(self):
+        self.discoveries += 1
+        return [*self.counter_sets, *self.devices.values()]

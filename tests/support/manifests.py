@@ -1,4 +1,4 @@
-from kubeplug.node.controlplane.library import Library
+from kubeplug.node.controlplane.applied import AppliedObjects
 from kubeplug.node.manifests.files import parse_manifests
 
 
@@ -6,4 +6,4 @@ def parse_pod(content, source):
     """The one Pod of a file, as a node with nothing else would take it."""
     manifests = parse_manifests(content, source)
     (pod,) = manifests.pods
-    return Library().plus(manifests).resolve(pod)
+    return AppliedObjects().plus(manifests).resolve(pod)

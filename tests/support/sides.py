@@ -16,7 +16,7 @@ from kubeplug.wire.client import dial
 from kubeplug.wire.proto import podresources_pb2 as pb
 from kubeplug.wire.rpc import RpcError, Status
 from tests.cluster import claims
-from tests.cluster.harness import IMAGE, NODE
+from tests.cluster.harness import IMAGE, MINOR, NODE
 
 VARIABLES = ("A", "B", "STUB_DEVICES")
 PROBED_NODE = "/dev/probed"
@@ -102,6 +102,7 @@ class Embedded(Side):
 
     def __init__(self, node):
         self.node, self.root = node, node.root
+        self.minor = int(node.kubelet_version.partition(".")[2])
         self.restart, self.reboot, self.delete = node.restart, node.reboot, node.delete
         self.start_kubelet, self.stop_kubelet = node.start_kubelet, node.stop_kubelet
 
@@ -183,6 +184,7 @@ class Embedded(Side):
 
 class Real(Side):
     patience, interval = 60, 0.3
+    minor = MINOR
 
     def __init__(self, cluster):
         self.cluster, self.root = cluster, cluster.kubelet_root
@@ -308,6 +310,8 @@ class Real(Side):
 
     async def pass_on_tolerations(self, claim, device):
         """Allocates the claim, since before 1.35 the scheduler leaves its tolerations out (kubernetes#134479)."""
+        if self.minor >= 35:
+            return
         path = f"namespaces/default/resourceclaims/{claim['metadata']['name']}"
         (request,) = (await self.dra_api("GET", path))["spec"]["devices"]["requests"]
         result = device | {"request": request["name"], "tolerations": request["exactly"].get("tolerations", [])}

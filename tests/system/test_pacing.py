@@ -7,7 +7,7 @@ import time
 import pytest
 
 from kubeplug.plugin.inventory.inventory import run_inventory
-from kubeplug.system.hangs import around_hangs
+from kubeplug.system.hung_reads import around_hangs
 from kubeplug.system.pacing import SHARE, Pace, cpu_time, go_first
 from kubeplug.system.tasks import background
 from tests.support.clock import pass_time

@@ -66,3 +66,26 @@ def test_backoff_doubles_up_to_its_limit_with_jitter():
         0.75 * most <= delay <= most for delay, most in zip([*delays, backoff.next()], [1, 2, 4, 4, 4, 1], strict=True)
     )
     assert len(set(delays)) == 5
+
+
+async def test_a_task_that_is_spawned_while_the_block_is_cancelled_never_starts():
+    started, spawned = asyncio.Event(), []
+
+    async def spawn_at_the_end(spawn):
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            spawned.append(spawn(asyncio.Event().wait()))
+
+    async def block():
+        async with background() as spawn:
+            spawn(spawn_at_the_end(spawn))
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(block())
+    await started.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert spawned[0].cancelled()

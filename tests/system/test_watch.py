@@ -1,6 +1,8 @@
 import asyncio
 import errno
 import os
+import resource
+import shutil
 import socket
 import threading
 from contextlib import aclosing, asynccontextmanager
@@ -144,3 +146,72 @@ async def test_a_directory_that_could_not_be_listed_is_watched_once_it_can(root,
             await sees(False)
         (root / "a/tty0").touch()
         await sees(True)
+
+
+async def test_only_the_patterns_that_have_changed_are_named(root, mechanism):
+    async def named_after(act):
+        act()
+        return await anext(changes)
+
+    (root / "target").touch()
+    (root / "b0").symlink_to("target")
+    first, second, both = (f"{root}/{name}" for name in ("a*", "b*", "?1"))
+    async with aclosing(module.changed_patterns([first, second, both])) as changes, asyncio.timeout(10):
+        assert await anext(changes) is None
+        assert await named_after(lambda: os.mkfifo(root / "a0")) == {first}
+        assert await named_after(lambda: os.mkfifo(root / "b1")) == {second, both}
+        assert await named_after(lambda: (root / "target").write_text("new")) == {second}
+
+
+async def test_a_file_is_watched_again_after_another_has_taken_its_place(root):
+    (file := root / "file").touch()
+    async with aclosing(module.changed_patterns([str(file)])) as changes, asyncio.timeout(10):
+        await anext(changes)
+        for _ in range(3):
+            file.unlink()
+            file.touch()  # Most file systems give it the same inode number.
+            await anext(changes)
+            file.write_text("new")
+            await anext(changes)
+
+
+async def test_lost_events_mean_that_anything_has_changed(root, monkeypatch):
+    monkeypatch.setattr(module, "_MOST_EVENTS", 100)
+    async with aclosing(module.changed_patterns([f"{root}/tty*"])) as changes, asyncio.timeout(10):
+        await anext(changes)
+        for number in range(200):
+            os.mkfifo(root / f"noise{number}")
+        assert await anext(changes) is None
+
+
+async def test_directories_that_go_between_the_plan_and_its_watches_are_waited_for(root, monkeypatch):
+    (directory := root / "serial/by-id").mkdir(parents=True)
+    arm, doomed = module._Watcher._arm, []
+
+    def arm_late(self, plans):
+        if doomed:
+            shutil.rmtree(doomed.pop())
+        arm(self, plans)
+
+    monkeypatch.setattr(module._Watcher, "_arm", arm_late)
+    (directory / "a").symlink_to("nowhere")
+    async with following(directory / "*", lambda: sorted(path.name for path in directory.glob("*"))) as sees:
+        await sees(["a"])
+        doomed.append(directory.parent)
+        (directory / "b").symlink_to("nowhere")
+        await sees([])
+        directory.mkdir(parents=True)
+        (directory / "c").symlink_to("nowhere")
+        await sees(["c"])
+
+
+def test_a_watch_that_gets_one_of_its_two_descriptors_keeps_none(tmp_path):
+    files, limits = module.ChangedFiles(tmp_path), resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = os.listdir("/proc/self/fd")
+    os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free + 1, limits[1]))
+    try:
+        assert files.take() is None
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert os.listdir("/proc/self/fd") == before

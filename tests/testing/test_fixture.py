@@ -137,13 +137,13 @@ def test_in_a_users_project_with_a_deep_temporary_directory(tmp_path, monkeypatc
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/testing.md").read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("number", range(3))
-def test_the_manuals_examples_pass(number):
+@pytest.mark.parametrize("number", range(len(EXAMPLES)))
+def test_the_manuals_examples_pass(number, machine):
     exec(EXAMPLES[number], names := {})
     (example,) = [value for name, value in names.items() if name.startswith("test_")]
     marks = getattr(example, "pytestmark", [])
     with SyncNode(**(marks[0].kwargs if marks else {})) as node:
-        example(node)
+        example(machine if "(machine):" in EXAMPLES[number] else node)
 
 
 def test_a_wait_takes_its_own_timeout_or_else_the_nodes(node):

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import socket
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from urllib.parse import parse_qsl, urlsplit
 
 from kubeplug.cluster import api
-from kubeplug.system.tasks import background, first_of
+from kubeplug.system.sockets import Acceptor
+from kubeplug.system.tasks import first_of
 from tests.cluster_api.test_http import write_kubeconfig
 
 _KINDS = {kind.plural: kind for kind in vars(api).values() if isinstance(kind, api.Kind)}
@@ -16,28 +18,45 @@ _STATUSES = {api.NotFound: 404, api.Conflict: 409, api.Expired: 410, api.Invalid
 @asynccontextmanager
 async def served_over_http(cluster, kubeconfig):
     """Writes a kubeconfig that leads to it."""
-    async with (
-        background() as spawn,
-        await asyncio.start_server(lambda *streams: spawn(_answer(cluster, *streams)), "127.0.0.1", 0) as server,
-    ):
-        write_kubeconfig(kubeconfig, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", {"token": "any"})
-        yield
+    failures = []
+
+    async def converse(client):
+        try:
+            await _answer(cluster, *await asyncio.open_connection(sock=client))
+        except Exception as error:
+            failures.append(error)
+
+    # `asyncio.start_server` leaves a connection open if it arrives just as the server closes.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        write_kubeconfig(kubeconfig, f"http://127.0.0.1:{listener.getsockname()[1]}", {"token": "any"})
+        acceptor = Acceptor(listener, "the cluster", converse, lambda: None)
+        try:
+            yield
+        finally:
+            acceptor.stop_accepting()
+            await acceptor.drop_all()
+    assert not failures
 
 
 async def _answer(cluster, reader, writer):
-    """One request a connection. The end of the connection ends the reply."""
+    """One request a connection. As from a real server, each of a watch's events is a chunk."""
+
+    def chunk(value):
+        line = json.dumps(value).encode() + b"\n"
+        return b"%x\r\n%s\r\n" % (len(line), line)
 
     async def send(replies):
-        status = b"HTTP/1.1 %d X\r\nConnection: close\r\n\r\n"
+        status = b"HTTP/1.1 %d X\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
         try:
             async with aclosing(replies):
                 first = await anext(replies)
-                writer.write(status % 200 + (json.dumps(first).encode() if first else b""))
+                writer.write(status % 200 + (chunk(first) if first else b""))
                 async for reply in replies:
-                    writer.write(json.dumps(reply).encode() + b"\n")
+                    writer.write(chunk(reply))
         except api.ApiError as error:
             refusal = {"message": str(error), "details": {"name": target}}
-            writer.write(status % _STATUSES[type(error)] + json.dumps(refusal).encode())
+            writer.write(status % _STATUSES[type(error)] + chunk(refusal))
+        writer.write(b"0\r\n\r\n")
 
     with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
         request, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().splitlines()

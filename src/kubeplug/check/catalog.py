@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Self
+from typing import Any, Self
 
-from kubeplug.check.scenario import Scenario
+from kubeplug.check.scenario import Result, Scenario
 from kubeplug.check.scenarios import (
     dp_allocation,
     dp_answers,
@@ -68,7 +68,11 @@ class Selection:
             raise ConfigError("--skip leaves no scenario to run")
         return selection
 
-    def lists(self, scenario: Scenario, kinds: Collection[str]) -> bool:
+    def accepts(self, id: str, result: Result) -> bool:
+        """Whether it is a failure or a warning that the user has declared as known."""
+        return id in self.accepted and result in (Result.FAIL, Result.WARN)
+
+    def lists(self, scenario: Scenario[Any], kinds: Collection[str]) -> bool:
         """Whether the report has a row for it. The other API's scenarios have none unless they were asked for."""
         if self.only:
             return scenario.id in self.only

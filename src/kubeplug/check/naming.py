@@ -57,7 +57,7 @@ def are_slots(ids: Collection[str]) -> bool:
 
 
 def are_too_many(ids: Collection[str]) -> bool:
-    """To be cards."""
+    """Whether there are more of them than a node is likely to have cards."""
     return len(ids) > MOST_CARDS and not all(re.search(_PCI_ADDRESS, id) for id in ids)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kubeplug.check import keeper
 from kubeplug.errors import ConfigError
-from kubeplug.node.timeline import excerpt
+from kubeplug.model.text import excerpt
 from kubeplug.system.tasks import finish
 
 _GRACE = 1.5
@@ -32,7 +32,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Usage:
+class ProcessUsage:
     descriptors: int
     threads: int
     memory: int
@@ -101,7 +101,7 @@ class Process:
         if self._guard.stdin:
             self._guard.stdin.close()
 
-    def usage(self) -> Usage:
+    def usage(self) -> ProcessUsage:
         """Sums up the usage of all its processes. Raises `PermissionError` if they are another user's."""
         descriptors = threads = memory = 0
         for pid in keeper.descendants(self._guard.pid):
@@ -110,7 +110,7 @@ class Process:
                 descriptors += len(os.listdir(f"/proc/{pid}/fd"))
                 threads += len(os.listdir(f"/proc/{pid}/task"))
                 memory += sum(int(size) * 1024 for size in re.findall(r"^RssAnon:\s*(\d+)", status, re.MULTILINE))
-        return Usage(descriptors, threads, memory)
+        return ProcessUsage(descriptors, threads, memory)
 
 
 @asynccontextmanager

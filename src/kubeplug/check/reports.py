@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
-from kubeplug.check.catalog import BY_ID
-from kubeplug.check.scenario import Result, Scenario, ScenarioOutcome
+from kubeplug.check.scenario import Result, ScenarioOutcome
 from kubeplug.model.text import printable
 
 
@@ -55,8 +54,8 @@ def as_json(report: Report) -> dict[str, Any]:
                 "detail": outcome.detail,
                 "recoverySeconds": None if outcome.recovery is None else round(outcome.recovery, 4),
                 "accepted": outcome.accepted,
-                "why": _explained(outcome).why,
-                "fix": _explained(outcome).fix,
+                "why": outcome.scenario.why,
+                "fix": outcome.scenario.fix,
                 "timeline": list(outcome.timeline),
                 "log": list(outcome.log or ()),
             }
@@ -100,13 +99,9 @@ def _case(suite: ElementTree.Element, id: str, seconds: float) -> ElementTree.El
     return ElementTree.SubElement(suite, "testcase", classname=classname, name=id, time=f"{seconds:.3f}")
 
 
-def _explained(outcome: ScenarioOutcome) -> Scenario | ScenarioOutcome:
-    return outcome if outcome.why else BY_ID[outcome.id]
-
-
 def explanation(outcome: ScenarioOutcome) -> list[str]:
     """What follows the detail of a failure or a warning."""
-    scenario = _explained(outcome)
+    scenario = outcome.scenario
     return [
         f"Why it matters: {scenario.why}",
         f"How to fix it: {scenario.fix}",

@@ -18,9 +18,9 @@ from kubeplug.check.scenarios.whole_pods import PODS
 from kubeplug.check.settings import CheckSettings
 from kubeplug.cluster.api import NODES, RESOURCE_SLICES, ApiError, slices_of
 from kubeplug.errors import ConfigError, KubeplugError
+from kubeplug.model.text import excerpt
 from kubeplug.node.controlplane.envtest import find_programs, private_api_server
 from kubeplug.node.layout import STANDARD_ROOT, short_temporary_directory
-from kubeplug.node.timeline import excerpt
 from kubeplug.system.tasks import background
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 
@@ -114,8 +114,7 @@ async def _run_all(
         harness.settings.check_against(harness.resources, harness.drivers)
 
     def keep(outcome: ScenarioOutcome) -> None:
-        known = outcome.id in selection.accepted and outcome.result in (Result.FAIL, Result.WARN)
-        report.outcomes.append(replace(outcome, accepted=known))
+        report.outcomes.append(replace(outcome, accepted=selection.accepts(outcome.id, outcome.result)))
         if outcome.result is Result.FAIL:
             failed.add(outcome.id)
 
@@ -125,7 +124,7 @@ async def _run_all(
     report.planned = len(report.outcomes) + len(chosen)
     for scenario in chosen:
         if reason := _reason_to_skip(scenario, selection, kinds, failed):
-            keep(ScenarioOutcome(id=scenario.id, result=Result.SKIP, detail=reason))
+            keep(ScenarioOutcome(scenario=scenario, result=Result.SKIP, detail=reason))
         else:
             progress(scenario.id)
             keep(await _attempt(harness, scenario))
@@ -149,7 +148,7 @@ def _why_inconclusive(
     return ""
 
 
-def _reason_to_skip(scenario: Scenario, selection: Selection, kinds: Collection[str], failed: set[str]) -> str:
+def _reason_to_skip(scenario: Scenario[Harness], selection: Selection, kinds: Collection[str], failed: set[str]) -> str:
     kind = scenario.id.partition(".")[0]
     if scenario.id in selection.skipped:
         return "left out by --skip"
@@ -160,7 +159,7 @@ def _reason_to_skip(scenario: Scenario, selection: Selection, kinds: Collection[
     return next((f"{needed} failed" for needed in scenario.needs if needed in failed), "")
 
 
-async def _attempt(harness: Harness, scenario: Scenario) -> ScenarioOutcome:
+async def _attempt(harness: Harness, scenario: Scenario[Harness]) -> ScenarioOutcome:
     began, harness.recovery = time.monotonic(), None
     try:
         try:
@@ -178,7 +177,9 @@ async def _attempt(harness: Harness, scenario: Scenario) -> ScenarioOutcome:
     except Verdict as verdict:
         result, detail = verdict.result, str(verdict)
     seconds = time.monotonic() - began
-    outcome = ScenarioOutcome(id=scenario.id, result=result, seconds=seconds, detail=detail, recovery=harness.recovery)
+    outcome = ScenarioOutcome(
+        scenario=scenario, result=result, seconds=seconds, detail=detail, recovery=harness.recovery
+    )
     harness.last_scenario = scenario.id
     # A scenario answers for the state in which it has left the plugin, so that no later one blames it twice.
     harness.needs_reset |= result is not Result.PASS and (harness.process.ended or bool(harness.missing()))

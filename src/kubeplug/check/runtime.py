@@ -8,15 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from kubeplug.check.scenario import Skip, some
 from kubeplug.check.settings import GENERATED_CDI, STATIC_CDI, CheckSettings
 from kubeplug.check.sharing import Contents
 from kubeplug.model.edits import Edits
 from kubeplug.node.layout import Layout
 from kubeplug.node.pods import Rejection
-from kubeplug.node.runtime.cdi import CdiError, resolve_cdi
+from kubeplug.node.runtime.cdi import CdiError, numbered_nodes, resolve_cdi
 from kubeplug.node.runtime.links import follow_links
 from kubeplug.node.runtime.refusals import require_runnable
 
@@ -94,7 +92,7 @@ class Runtime:
     def _missing_on_host(self, injected: Edits) -> Iterator[str]:
         for node in injected.nodes:
             problem = self.node_problem(follow_links(node.host_path, self._layout))
-            if problem and node.container_path not in self._numbered_nodes():
+            if problem and node.container_path not in numbered_nodes(*self.cdi_directories):
                 yield f"the device {node.host_path!r} of its CDI spec {problem}"
         if not self._is_real_host:  # A made-up machine need not have a driver's libraries and programs.
             return
@@ -111,17 +109,6 @@ class Runtime:
         except (OSError, ValueError) as error:
             return not isinstance(error, PermissionError)
         return False
-
-    def _numbered_nodes(self) -> set[str]:
-        """The container paths of nodes that a spec describes in full, which the runtime makes without the host's."""
-        found: set[str] = set()
-        for path in (path for directory in self.cdi_directories for path in directory.glob("*.[jy][sa][om][nl]")):
-            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-                spec = yaml.safe_load(path.read_text().replace("\t", " ")) if path.is_file() else {}
-                for holder in spec, *spec["devices"]:
-                    nodes = (holder.get("containerEdits") or {}).get("deviceNodes") or ()
-                    found.update(n["path"] for n in nodes if n.get("type") and (n.get("major") or n["type"] == "p"))
-        return found
 
 
 def refusals(edits: Edits) -> list[str]:

@@ -3,43 +3,42 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import Any, Generic, TypeVar
 
-from kubeplug.model.text import name_some
-from kubeplug.node.timeline import Call, Timeline, excerpt
+from kubeplug.model.text import excerpt, name_some
+from kubeplug.node.timeline import Call, Timeline
 from kubeplug.wire.rpc import RpcError, Status
 
-if TYPE_CHECKING:
-    from kubeplug.check.harness import Harness
-
-Body = Callable[["Harness"], Awaitable[str]]
-"""Returns what it saw if the plugin passes, and raises a `Verdict` if not."""
+T = TypeVar("T")
 
 _MOST_LINES = 30
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scenario:
+class Scenario(Generic[T]):
+    """One check. `T` is what it is run on: a `Harness`, or the state of a run against a deployed plugin."""
+
     id: str
     """Users keep these in their CI, so one is never renamed or given another meaning."""
     why: str
     fix: str
-    run: Body
+    run: Callable[[T], Awaitable[str]]
+    """Returns what it saw if the plugin passes, and raises a `Verdict` if not."""
     needs: Sequence[str] = ()
-    """Scenarios whose failure leaves this one nothing to try."""
+    """Scenarios whose failure leaves this one nothing to try. With --deployed, `--only` brings them along."""
     passive: bool = False
     """It judges the plugin's first start, so it can also tell why that went wrong."""
 
 
-class Suite(list[Scenario]):
+class Suite(list[Scenario[T]]):
     """One module's scenarios, in the order in which they run."""
 
     def add(
         self, id: str, *, why: str, fix: str, needs: Sequence[str] = (), passive: bool = False
-    ) -> Callable[[Body], Body]:
-        def append(run: Body) -> Body:
+    ) -> Callable[[Callable[[T], Awaitable[str]]], Scenario[T]]:
+        def append(run: Callable[[T], Awaitable[str]]) -> Scenario[T]:
             self.append(Scenario(id=id, why=why, fix=fix, run=run, needs=needs, passive=passive))
-            return run
+            return self[-1]
 
         return append
 
@@ -77,7 +76,7 @@ class Skip(Verdict):
 
 @dataclass(frozen=True, kw_only=True)
 class ScenarioOutcome:
-    id: str
+    scenario: Scenario[Any]
     result: Result
     seconds: float = 0.0
     detail: str
@@ -88,9 +87,10 @@ class ScenarioOutcome:
     timeline: Sequence[str] = ()
     log: Sequence[str] | None = ()
     """None if it was not read."""
-    why: str = ""
-    fix: str = ""
-    """These two are for a scenario that the catalog lacks."""
+
+    @property
+    def id(self) -> str:
+        return self.scenario.id
 
 
 def some(items: Iterable[object], most: int = 3, separator: str = ", ") -> str:

@@ -42,7 +42,7 @@ def devices(flags: Flags, everything: bool, output: str, log_level: str) -> None
     if configured:
         found, failures = _survey(load_settings(flags))
     else:
-        require_host_root(flags)
+        require_host_root(flags.host_root)
         found, failures = Findings([], [], []), []
     problems = [*failures, *found.problems]
     hardware = list(list_hardware(flags.host_root.absolute())) if everything else []

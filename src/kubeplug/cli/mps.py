@@ -7,12 +7,13 @@ from pathlib import Path
 
 import click
 
+from kubeplug.config.settings import require_host_root
 from kubeplug.daemon.logs import set_up_logging
 from kubeplug.daemon.signals import run_until_signalled
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.system.files import make_directories
 from kubeplug.system.locks import FileLock
-from kubeplug.terminal.options import PATH, log_level_option, option
+from kubeplug.terminal.options import PATH, log_format_option, log_level_option, option
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 )
 @click.option("--mount-shm", is_flag=True, help="Only mount the tmpfs that is to be this command's /dev/shm.")
 @log_level_option("info")
-@option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@log_format_option
 def mps(
     mps_root: str | None,
     driver_root: str,
@@ -70,8 +71,7 @@ def mps(
     for flag, path in ("--mps-root", mps_root), ("--driver-root", driver_root):
         if not os.path.isabs(path):
             raise ConfigError(f"{flag}: {path!r} is not an absolute path; start it with '/'")
-    if not os.path.isdir(host_root):
-        raise ConfigError(f"--host-root: {host_root} is not a directory; mount the host's files there")
+    require_host_root(host_root)
     host = HostFiles(host_root.absolute(), Flags(nvidia_driver_root=driver_root))
     root = MpsRoot(host.locate(mps_root))
     if mount_shm:

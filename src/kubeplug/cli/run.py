@@ -18,6 +18,7 @@ from kubeplug.terminal.options import (
     PATH,
     config_options,
     directory_options,
+    log_format_option,
     log_level_option,
     named_config_options,
     named_configs,
@@ -61,7 +62,7 @@ log = logging.getLogger(__name__)
     help="Of a release's profiles on a node, the first by name serves. Names the last good config.",
 )
 @log_level_option("info")
-@option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@log_format_option
 def run(
     flags: Flags,
     plugin_directory: Path,

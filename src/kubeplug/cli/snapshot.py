@@ -8,11 +8,11 @@ import click
 
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.text import printable
-from kubeplug.terminal.options import PATH, option
+from kubeplug.terminal.options import PATH, host_root_option
 
 
 @click.command()
-@option("--host-root", type=PATH, metavar="DIR", default="/", help="Where the host's /dev and /sys are seen.")
+@host_root_option
 @click.option(
     "--unpack",
     type=(PATH, PATH),

@@ -22,7 +22,7 @@ _IN_POD = "the pod's service account"
 
 
 @dataclass(frozen=True)
-class Context:
+class KubeContext:
     source: str
     """Its files, for messages."""
     name: str
@@ -36,7 +36,7 @@ class Context:
         return self.source
 
 
-def find_context(kubeconfig: Path | None, name: str | None) -> Context:
+def find_context(kubeconfig: Path | None, name: str | None) -> KubeContext:
     """A person's: from `kubeconfig`, else KUBECONFIG's files, else ~/.kube/config, else the pod's service account."""
     files = list(filter(os.path.exists, _candidates(kubeconfig)))
     in_pod = not (kubeconfig or name or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ
@@ -49,7 +49,7 @@ def find_context(kubeconfig: Path | None, name: str | None) -> Context:
     return context
 
 
-def given_context(kubeconfig: Path | None, name: str | None = None) -> Context:
+def given_context(kubeconfig: Path | None, name: str | None = None) -> KubeContext:
     """A server's: from `kubeconfig`, which may list files as KUBECONFIG does, else the pod's service account.
 
     It takes no proxy from the environment, since the one that a node or a pod inherits is for the internet.
@@ -78,7 +78,7 @@ def _candidates(kubeconfig: Path | None) -> list[str]:
     return [os.path.expanduser(file) for file in list(filter(None, listed)) or ["~/.kube/config"]]
 
 
-def _service_account() -> Context:
+def _service_account() -> KubeContext:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     try:
         namespace = read_file(SERVICE_ACCOUNT / "namespace").decode(errors="replace").strip()
@@ -87,7 +87,7 @@ def _service_account() -> Context:
         raise ConfigError(f"cannot use {_IN_POD}: {error}; {fix}") from error
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     cluster = ClusterEntry(server=server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
-    return Context(_IN_POD, "default", namespace, cluster, UserEntry(token_file=str(SERVICE_ACCOUNT / "token")))
+    return KubeContext(_IN_POD, "default", namespace, cluster, UserEntry(token_file=str(SERVICE_ACCOUNT / "token")))
 
 
 @dataclass
@@ -126,7 +126,7 @@ class _Files:
                 if (found := self.entries[section].setdefault(str(entry["name"]), _Found(file))).file == file:
                     found.bodies.append(entry.get(section) or {})
 
-    def choose(self, wanted: str | None, how_to_choose: str) -> Context:
+    def choose(self, wanted: str | None, how_to_choose: str) -> KubeContext:
         name = wanted or self._current
         if name not in self.entries["context"]:
             problem = f"there is no context {name!r}" if name else "no context is current"
@@ -139,7 +139,7 @@ class _Files:
         if problems := list(_problems(context, cluster, user)):
             raise ConfigError(f"{self._source}: {problems[0]}")
         notes = (*self._notes, *(f"{self._source}: {note}" for note in _notes(cluster, user)))
-        return Context(self._source, name, context.namespace or "default", cluster, user, notes)
+        return KubeContext(self._source, name, context.namespace or "default", cluster, user, notes)
 
     def _entry(self, section: str, name: str, shape: type[S], context: str) -> S:
         if not (found := self.entries[section].get(name)):
@@ -151,6 +151,8 @@ class _Files:
             entry, unknown = parse_entry(found.bodies[-1], shape, found.file.absolute().parent)
         except msgspec.ValidationError as error:
             raise ConfigError(f"{where} is not usable: {str(error).replace('`$.', '`')}; correct that key") from None
+        except UnicodeEncodeError:
+            raise ConfigError(f"{where} has text that is not Unicode; correct its \\u escapes") from None
         self._notes += (f"{where} has the unknown key {key!r}, which has no effect" for key in unknown)
         if len(found.bodies) > 1:
             self._notes.append(f"{where} is there more than once, and the last counts")

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from kubeplug.cluster.contexts import Context
+from kubeplug.cluster.contexts import KubeContext
 from kubeplug.cluster.kubeconfig import UserEntry, read_file
 from kubeplug.errors import ConfigError
 
@@ -16,13 +16,13 @@ class KeyPair:
     key: bytes = field(repr=False)
 
 
-def read_authority(context: Context) -> bytes | None:
+def read_authority(context: KubeContext) -> bytes | None:
     """None means the system's CAs."""
     file, data = context.cluster.certificate_authority, context.cluster.certificate_authority_data
     return _content(context, "certificate-authority", file, "" if file else data)
 
 
-def read_key_pair(context: Context) -> KeyPair | None:
+def read_key_pair(context: KubeContext) -> KeyPair | None:
     user = context.user
     certificate = _content(context, "client-certificate", user.client_certificate, user.client_certificate_data)
     if certificate is None:
@@ -30,7 +30,7 @@ def read_key_pair(context: Context) -> KeyPair | None:
     return KeyPair(certificate, _content(context, "client-key", user.client_key, user.client_key_data) or certificate)
 
 
-def read_authorization(context: Context) -> bytes | None:
+def read_authorization(context: KubeContext) -> bytes | None:
     """The header's value, unless that is for an exec plugin to give."""
     user = context.user
     if user.token_file and (not user.token or os.path.exists(user.token_file)):
@@ -55,7 +55,7 @@ def impersonation(user: UserEntry) -> list[tuple[bytes, bytes]]:
     return [(f"Impersonate-{name}".encode(), value.strip().encode()) for name, value in headers if value]
 
 
-def _content(context: Context, key: str, file: str, data: str) -> bytes | None:
+def _content(context: KubeContext, key: str, file: str, data: str) -> bytes | None:
     try:
         return base64.b64decode(data) if data else read_file(file) if file else None
     except ValueError:

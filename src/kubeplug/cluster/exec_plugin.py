@@ -13,12 +13,12 @@ from typing import Annotated
 import msgspec
 
 from kubeplug.cluster.api import Object
-from kubeplug.cluster.contexts import Context
+from kubeplug.cluster.contexts import KubeContext
 from kubeplug.cluster.credentials import KeyPair, bearer
 from kubeplug.cluster.kubeconfig import ClusterEntry, Exec
 from kubeplug.errors import ConfigError
 from kubeplug.model.text import printable
-from kubeplug.system.tasks import finish, move_on_after
+from kubeplug.system.tasks import finish, move_on_after, to_the_end
 
 TIMEOUT = 60.0
 SECONDS_TO_DIE = 1.0
@@ -59,7 +59,7 @@ class ExecPlugin:
     """A person sees its standard error, and may take any time to log in."""
 
     @classmethod
-    def find(cls, context: Context, authority: bytes | None, *, attended: bool) -> "ExecPlugin | None":
+    def find(cls, context: KubeContext, authority: bytes | None, *, attended: bool) -> "ExecPlugin | None":
         """Raises `ConfigError` if it cannot run. A token takes its place. It looks at files, so it may block."""
         if not (settings := context.user.exec) or context.user.token or context.user.token_file:
             return None
@@ -136,7 +136,7 @@ class ExecPlugin:
                         os.killpg(process.get_pid(), signal.SIGKILL)
                     elif not output.exited.is_set():
                         os.kill(process.get_pid(), signal.SIGKILL)
-                await finish([asyncio.create_task(output.wait_for_death())])  # Or a cancellation leaves a zombie.
+                await to_the_end(output.wait_for_death())  # Or a cancellation leaves a zombie.
         finally:
             process.close()
 

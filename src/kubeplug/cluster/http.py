@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ import msgspec
 from kubeplug.cluster import api
 from kubeplug.cluster.api import ApiError, Change, Fields, Kind, Listing, Object
 from kubeplug.cluster.busy import LONGEST_PAUSE, Pauses
-from kubeplug.cluster.contexts import Context, given_context
+from kubeplug.cluster.contexts import KubeContext, given_context
 from kubeplug.cluster.session import Session, open_session
 from kubeplug.cluster.versions import from_version, to_version
 from kubeplug.errors import ConfigError, describe
@@ -32,7 +32,7 @@ T = TypeVar("T")
 _TIMEOUT = 10.0
 _PAGE_SIZE, _PAGE_TIMEOUT = 500, 60.0
 _PAGE_RETRIES = 10
-_PATIENCE, _PERSONS_PATIENCE = 10.0, 120.0
+_BUSY_TIMEOUT, _BUSY_TIMEOUT_FOR_A_PERSON = 10.0, 120.0
 """How long one request waits for a busy server."""
 _MOST_LOG_BYTES = 2**20
 _WATCH_SECONDS = 300, 600
@@ -170,15 +170,13 @@ class HttpCluster:
     async def get_protobuf(self, kind: Kind, name: str, *, namespace: str | None = None) -> bytes:
         request = _Request("get", kind, namespace, name, headers={"Accept": f"{_PROTOBUF}, application/json"})
 
-        async def attempt() -> bytes:
-            with self._counting(request), self._translating(request):
-                async with self._open(request) as (_, response):
-                    if not response.headers.get("Content-Type", "").startswith(_PROTOBUF):
-                        raise api.NotServed(f"cannot {request} as protobuf: a proxy on the way must let {_PROTOBUF} by")
-                    return await response.aread()
+        async def read(_: str, response: httpx.Response) -> bytes:
+            if not response.headers.get("Content-Type", "").startswith(_PROTOBUF):
+                raise api.NotServed(f"cannot {request} as protobuf: a proxy on the way must let {_PROTOBUF} by")
+            return await response.aread()
 
         try:
-            return await self._pauses.retry((request.verb, kind), attempt)
+            return await self._exchange(request, read)
         except (api.Forbidden, api.NotServed):
             await self.get(kind, name, namespace=namespace)  # A refusal is protobuf too, so ask for it in JSON.
             raise
@@ -202,13 +200,7 @@ class HttpCluster:
         query = {"container": container, "limitBytes": str(_MOST_LOG_BYTES)}
         query |= {"tailLines": str(last_lines)} if last_lines else {}
         request = _Request("get", api.PODS, namespace, pod, query=query, subresource="log")
-
-        async def attempt() -> bytes:
-            with self._counting(request), self._translating(request):
-                async with self._open(request) as (_, response):
-                    return await response.aread()
-
-        return (await self._pauses.retry((request.verb, request.kind), attempt)).decode(errors="replace")
+        return (await self._exchange(request, lambda _, response: response.aread())).decode(errors="replace")
 
     async def _replace(self, kind: Kind, body: Object, subresource: str) -> Object:
         metadata = body["metadata"]
@@ -219,10 +211,18 @@ class HttpCluster:
         return await self._fetch(request, Object)
 
     async def _fetch(self, request: _Request, shape: type[T]) -> tuple[str, T]:
-        async def attempt() -> tuple[str, T]:
+        async def read(version: str, response: httpx.Response) -> tuple[str, T]:
+            return version, msgspec.json.decode(await response.aread(), type=shape)
+
+        return await self._exchange(request, read)
+
+    async def _exchange(self, request: _Request, read: Callable[[str, httpx.Response], Awaitable[T]]) -> T:
+        """Sends a request, again if a busy server asks for that. `read` gets the API's version and the response."""
+
+        async def attempt() -> T:
             with self._counting(request), self._translating(request):
                 async with self._open(request) as (version, response):
-                    return version, msgspec.json.decode(await response.aread(), type=shape)
+                    return await read(version, response)
 
         return await self._pauses.retry((request.verb, request.kind), attempt)
 
@@ -342,18 +342,18 @@ async def connect(
     source = kubeconfig or "the pod's service account"
     async with open_session(partial(given_context, kubeconfig), source, attended=False) as session:
         _tell_notes(session.context)
-        yield HttpCluster(session, _PATIENCE, Counter() if requests is None else requests)
+        yield HttpCluster(session, _BUSY_TIMEOUT, Counter() if requests is None else requests)
 
 
 @asynccontextmanager
-async def browse(context: Context, *, attended: bool = True) -> AsyncIterator[api.Operator]:
+async def browse(context: KubeContext, *, attended: bool = True) -> AsyncIterator[api.Operator]:
     """As `connect`, for a person's context. Unless `attended`, nothing is printed, and nothing is asked."""
     async with open_session(lambda _: context, context, attended=attended) as session:
         if attended:
             _tell_notes(context)
-        yield HttpCluster(session, _PERSONS_PATIENCE, Counter())
+        yield HttpCluster(session, _BUSY_TIMEOUT_FOR_A_PERSON, Counter())
 
 
-def _tell_notes(context: Context) -> None:
+def _tell_notes(context: KubeContext) -> None:
     for note in context.notes:
         log.warning(printable(note))

@@ -10,10 +10,10 @@ from functools import partial
 
 import httpx2 as httpx
 
-from kubeplug.cluster.contexts import Context
+from kubeplug.cluster.contexts import KubeContext
 from kubeplug.cluster.credentials import impersonation, read_authority, read_authorization, read_key_pair
 from kubeplug.cluster.exec_plugin import ExecPlugin, Issued
-from kubeplug.cluster.transport import Route, make_client
+from kubeplug.cluster.transport import ClientSettings, make_client
 from kubeplug.errors import ConfigError, describe
 from kubeplug.model.frozen import EMPTY
 from kubeplug.model.text import printable
@@ -23,12 +23,12 @@ from kubeplug.system.threads import in_daemon_thread
 log = logging.getLogger(__name__)
 
 REREAD_AFTER = 60.0
-PATIENCE = 10.0
+CREDENTIALS_TIMEOUT = 10.0
 """How long a request waits for credentials that it cannot do without."""
-_ROUTINE_PATIENCE = 1.0
+_REREAD_TIMEOUT = 1.0
 _THREAD = "kubeplug-credentials"
 
-FindContext = Callable[[str | None], Context]
+FindContext = Callable[[str | None], KubeContext]
 """Reads the context of that name, or the current one. It may block."""
 
 
@@ -36,8 +36,8 @@ FindContext = Callable[[str | None], Context]
 class _Files:
     """One reading of a context and its files."""
 
-    context: Context
-    route: Route
+    context: KubeContext
+    settings: ClientSettings
     plugin: ExecPlugin | None
     authorization: bytes | None = field(repr=False)
     problem: ConfigError | None
@@ -60,7 +60,7 @@ class Session:
         self._find = find
         self._attended = attended
         self._files = files
-        self._route, self._client = files.route, client
+        self._settings, self._client = files.settings, client
         self._issued: Issued | None = None
         self._users = Counter({client: 0})
         """The open clients, each with its requests under way. One that was replaced lasts until those end."""
@@ -70,14 +70,14 @@ class Session:
         self._lock = asyncio.Lock()
 
     @property
-    def context(self) -> Context:
+    def context(self) -> KubeContext:
         return self._files.context
 
     @property
     def server(self) -> str:
         """Where requests go, with no password in it."""
         server = str(self._client.base_url.copy_with(username=None, password=None)).rstrip("/")
-        proxy = self._route.cluster.proxy_url.rpartition("@")[2]
+        proxy = self._settings.cluster.proxy_url.rpartition("@")[2]
         return f"{server} through the proxy {proxy}" if proxy else server
 
     @asynccontextmanager
@@ -113,7 +113,7 @@ class Session:
             try:
                 response = await send(access)
             except httpx.ConnectError:
-                await self._reread(_ROUTINE_PATIENCE)
+                await self._reread(_REREAD_TIMEOUT)
                 if (renewed := await self._access()) == access:
                     raise
                 response = await send(renewed)
@@ -125,7 +125,7 @@ class Session:
                 await response.aread()
                 if self._issued is issued:
                     self._issued = None
-                await self._reread(PATIENCE)
+                await self._reread(CREDENTIALS_TIMEOUT)
                 if (renewed := await self._access()) != access:
                     response = await send(renewed)
             yield response
@@ -137,7 +137,7 @@ class Session:
 
     async def _access(self) -> _Access:
         if self._files.problem or asyncio.get_running_loop().time() >= self._reread_at:
-            await self._reread(_ROUTINE_PATIENCE)
+            await self._reread(_REREAD_TIMEOUT)
         if self._files.problem:
             raise ConfigError(str(self._files.problem))
         if self._issued and self._issued.has_expired:
@@ -146,7 +146,7 @@ class Session:
             await self._issue(self._files.plugin)
         authorization = self._issued.authorization if self._issued else self._files.authorization
         headers = [(b"Authorization", authorization)] if authorization else []
-        return _Access(self._client, headers + impersonation(self.context.user), self._route.cluster.tls_server_name)
+        return _Access(self._client, headers + impersonation(self.context.user), self._settings.cluster.tls_server_name)
 
     async def _reread(self, patience: float) -> None:
         self._reread_at = asyncio.get_running_loop().time() + REREAD_AFTER
@@ -184,20 +184,20 @@ class Session:
             self._issuing = asyncio.create_task(run())
             self._issuing.add_done_callback(lambda task: task.cancelled() or task.exception())
         issuing = self._issuing
-        if not (await asyncio.wait([issuing], timeout=None if self._attended else PATIENCE))[0]:
+        if not (await asyncio.wait([issuing], timeout=None if self._attended else CREDENTIALS_TIMEOUT))[0]:
             raise TimeoutError(f"the exec plugin {plugin.settings.command!r} has not answered yet")
         issuing.result()
 
     async def _adopt(self, files: _Files, issued: Issued | None) -> None:
-        route = replace(files.route, key_pair=issued.key_pair) if issued and issued.key_pair else files.route
+        settings = replace(files.settings, key_pair=issued.key_pair) if issued and issued.key_pair else files.settings
         old = self._client
-        if route != self._route:
-            self._client = await in_daemon_thread(partial(make_client, route), _THREAD)
+        if settings != self._settings:
+            self._client = await in_daemon_thread(partial(make_client, settings), _THREAD)
             self._users[self._client] = 0
         for note in files.context.notes:
             if note not in self.context.notes:
                 log.warning(printable(note))
-        self._files, self._route, self._issued = files, route, issued
+        self._files, self._settings, self._issued = files, settings, issued
         await self._close_if_unused(old)
 
     async def _release(self, client: httpx.AsyncClient) -> None:
@@ -221,13 +221,13 @@ async def open_session(find: FindContext, source: object, *, attended: bool) -> 
 
     def start() -> tuple[_Files, httpx.AsyncClient]:
         files = _read(find, None, attended)
-        return files, make_client(files.route)
+        return files, make_client(files.settings)
 
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(CREDENTIALS_TIMEOUT):
             files, client = await in_daemon_thread(start, _THREAD)
     except TimeoutError:
-        problem = f"reading it, or a file that it names, has not ended in {PATIENCE:g} s"
+        problem = f"reading it, or a file that it names, has not ended in {CREDENTIALS_TIMEOUT:g} s"
         raise ConfigError(f"{source}: {problem}; look for a pipe, or a dead mount") from None
     session = Session(find, files, client, attended)
     try:
@@ -238,9 +238,9 @@ async def open_session(find: FindContext, source: object, *, attended: bool) -> 
 
 def _read(find: FindContext, name: str | None, attended: bool) -> _Files:
     context = find(name)
-    route = Route(context.cluster, read_authority(context), read_key_pair(context), context.source)
-    plugin = ExecPlugin.find(context, route.authority, attended=attended)
+    settings = ClientSettings(context.cluster, read_authority(context), read_key_pair(context), context.source)
+    plugin = ExecPlugin.find(context, settings.authority, attended=attended)
     try:
-        return _Files(context, route, plugin, read_authorization(context), None)
+        return _Files(context, settings, plugin, read_authorization(context), None)
     except ConfigError as error:
-        return _Files(context, route, plugin, None, error)
+        return _Files(context, settings, plugin, None, error)

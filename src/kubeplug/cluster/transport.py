@@ -26,7 +26,7 @@ _KEEPALIVE = [
 
 
 @dataclass(frozen=True)
-class Route:
+class ClientSettings:
     """All that a connection depends on. While it stays equal, a client may be kept."""
 
     cluster: ClusterEntry
@@ -35,64 +35,66 @@ class Route:
     source: str = field(compare=False)
 
 
-def make_client(route: Route) -> httpx.AsyncClient:
+def make_client(settings: ClientSettings) -> httpx.AsyncClient:
     """Raises `ConfigError`. It may read the system's CAs, so it belongs on a thread."""
     try:
-        if not (server := httpx.URL(route.cluster.server)).host:
+        if not (server := httpx.URL(settings.cluster.server)).host:
             raise ValueError
     except (httpx.InvalidURL, ValueError):
-        raise ConfigError(f"{route.source}: the server is not a URL; write https://HOST:PORT") from None
+        raise ConfigError(f"{settings.source}: the server is not a URL; write https://HOST:PORT") from None
     try:
-        transport = httpx.AsyncHTTPTransport(verify=_tls(route), socket_options=_KEEPALIVE, proxy=_proxy(route))
+        transport = httpx.AsyncHTTPTransport(verify=_tls(settings), socket_options=_KEEPALIVE, proxy=_proxy(settings))
     except ImportError:
-        raise ConfigError(f"{route.source}: a socks5 proxy-url needs the package socksio; install it") from None
+        raise ConfigError(f"{settings.source}: a socks5 proxy-url needs the package socksio; install it") from None
     headers = {"User-Agent": "kubeplug", "Accept": "application/json", "Content-Type": "application/json"}
-    if route.cluster.disable_compression:
+    if settings.cluster.disable_compression:
         headers["Accept-Encoding"] = "identity"
     return httpx.AsyncClient(base_url=server, transport=transport, trust_env=False, headers=headers)
 
 
-def _tls(route: Route) -> ssl.SSLContext:
-    if route.cluster.server.startswith("http://"):
+def _tls(settings: ClientSettings) -> ssl.SSLContext:
+    if settings.cluster.server.startswith("http://"):
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if route.authority is not None:
-        context = _trusting(route, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    if settings.authority is not None:
+        context = _trusting(settings, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     else:
-        context = _trusting(route, httpx.create_ssl_context(verify=not route.cluster.insecure_skip_tls_verify))
-    if pair := route.key_pair:
+        context = _trusting(settings, httpx.create_ssl_context(verify=not settings.cluster.insecure_skip_tls_verify))
+    if pair := settings.key_pair:
         try:
             with _unnamed_file(pair.certificate) as certificate, _unnamed_file(pair.key) as key:
                 context.load_cert_chain(certificate, key, password="")  # Or OpenSSL would ask at the terminal.
         except OSError as error:
             fix = "they must be PEM, belong together, and have no password"
-            raise ConfigError(f"{route.source}: cannot use the client certificate and key ({error}); {fix}") from error
+            raise ConfigError(
+                f"{settings.source}: cannot use the client certificate and key ({error}); {fix}"
+            ) from error
     return context
 
 
-def _trusting(route: Route, context: ssl.SSLContext) -> ssl.SSLContext:
+def _trusting(settings: ClientSettings, context: ssl.SSLContext) -> ssl.SSLContext:
     """The chain and the name are checked. As in Go, any certificate that we were given may end the chain.
 
     From 3.13, Python also asks for extensions that many clusters' certificates lack, and Go does not.
     """
     context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
-    if route.authority is not None:
+    if settings.authority is not None:
         try:
-            context.load_verify_locations(cadata=route.authority.decode("ascii", "ignore"))
+            context.load_verify_locations(cadata=settings.authority.decode("ascii", "ignore"))
         except (ssl.SSLError, ValueError):
-            problem = f"certificate-authority {route.cluster.certificate_authority or 'data'} holds no certificate"
-            raise ConfigError(f"{route.source}: {problem}; it must be PEM") from None
+            problem = f"certificate-authority {settings.cluster.certificate_authority or 'data'} holds no certificate"
+            raise ConfigError(f"{settings.source}: {problem}; it must be PEM") from None
     return context
 
 
-def _proxy(route: Route) -> httpx.Proxy | None:
-    if not (url := route.cluster.proxy_url):
+def _proxy(settings: ClientSettings) -> httpx.Proxy | None:
+    if not (url := settings.cluster.proxy_url):
         return None
-    tls = _trusting(route, httpx.create_ssl_context()) if url.startswith("https://") else None
+    tls = _trusting(settings, httpx.create_ssl_context()) if url.startswith("https://") else None
     try:
         return httpx.Proxy(url if "://" in url else f"http://{url}", ssl_context=tls)
     except (ValueError, httpx.InvalidURL):  # Its text may quote a password.
         fix = "write http://HOST:PORT, or https:// or socks5://"
-        raise ConfigError(f"{route.source}: proxy-url, or HTTPS_PROXY, is not a proxy's URL; {fix}") from None
+        raise ConfigError(f"{settings.source}: proxy-url, or HTTPS_PROXY, is not a proxy's URL; {fix}") from None
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from kubeplug.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-BRIEF_PATIENCE = 1.0
+BRIEF_WAIT = 1.0
 """Seconds to wait for a file's writer, where there is something else to do than to wait."""
 
 MAX_DEPTH = 32
@@ -87,7 +87,7 @@ def join(path: str, key: str) -> str:
 
 def read_document(path: Path) -> YamlNode:
     """Reads a file or a pipe for a command that serves no real pod, whose caller may keep a temporary file open."""
-    content = read_when_closed(path, BRIEF_PATIENCE, pipes=True)
+    content = read_when_closed(path, BRIEF_WAIT, pipes=True)
     if content.has_writer:
         log.warning("%s", StillOpenError(path))
     return parse_document(content.data, str(path))

@@ -18,8 +18,9 @@ from kubeplug.config.limits import check_host_lists, check_totals
 from kubeplug.config.settings import HOST_DRIVER, DriverEntry, Settings
 from kubeplug.driver import Api, Driver, api_problem, has_hook
 from kubeplug.errors import ConfigError, KubeplugError, describe, origin
+from kubeplug.model.limits import LONGEST_DRIVER_NAME
 from kubeplug.model.names import domain_problem
-from kubeplug.system.deadline import Overdue, call_within
+from kubeplug.system.threads import Overdue, call_within
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +162,7 @@ def _explain(error: BaseException) -> str:
 def _definition_problem(driver: Driver) -> str | None:
     if not isinstance(driver.name, str) or not driver.name:
         return "the class has no name; add one, as in name = 'fpga.example.com'"
-    if problem := domain_problem(driver.name, longest=63):
+    if problem := domain_problem(driver.name, LONGEST_DRIVER_NAME):
         return f"bad driver name: {problem}"
     if not has_hook(driver, "discover"):
         return "the class has no discover() method; add one that yields Device objects"

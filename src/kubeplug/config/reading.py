@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 1024 * 1024  # As for a ConfigMap.
 
 RETRY_INTERVAL = 0.1
-_PIPE_PATIENCE = 5.0
+_PIPE_TIMEOUT = 5.0
 _LEASES_NEED_A_SERVER = ("nfs", "nfs4", "cifs", "smb3")  # Without its delegation, these refuse as if for a writer.
 
 
@@ -73,7 +73,7 @@ def _start_of_pipe(descriptor: int, path: Path) -> bytes:
     """Gives a writer time to open the pipe, and returns what had to be read in order to tell."""
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    if poller.poll(_PIPE_PATIENCE * 1000):
+    if poller.poll(_PIPE_TIMEOUT * 1000):
         return b""
     try:
         if start := os.read(descriptor, 1):

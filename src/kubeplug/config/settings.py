@@ -24,12 +24,14 @@ log = logging.getLogger(__name__)
 HOST_DRIVER = "host"
 NVIDIA_DRIVER = "nvidia"
 
+NVIDIA_KEYS = ("flags", "sharing", "imex", "exclude")
+DRIVERS_BY_LIST = {"resourceList": "sriov", "configList": "rdma"}
+"""The top-level key that marks the file of each of these tools."""
+
 SYSTEM_DIRECTORIES = (Path("/etc/kubeplug"), Path("/etc/generic-device-plugin"))
 
 _NAMES = ("config.json", "config.yaml", "config.yml", "config")  # In generic-device-plugin's order.
-_NVIDIA_KEYS = ("flags", "sharing", "imex", "exclude")
-_DRIVERS_BY_LIST = {"resourcelist": "sriov", "configlist": "rdma"}
-"""The top-level key that marks the file of each of these tools."""
+_DRIVERS_BY_LIST = {fold(key): driver for key, driver in DRIVERS_BY_LIST.items()}
 
 
 class DriverSection(Struct, frozen=True):
@@ -107,13 +109,13 @@ def find_config(flags: Flags) -> Path | None:
     return None
 
 
-def require_host_root(flags: Flags) -> None:
-    if not os.path.isdir(flags.host_root):
-        raise ConfigError(f"--host-root: {flags.host_root} is not a directory; mount the host's files there")
+def require_host_root(root: Path) -> None:
+    if not os.path.isdir(root):
+        raise ConfigError(f"--host-root: {root} is not a directory; mount the host's files there")
 
 
 def load_settings(flags: Flags) -> Settings:
-    require_host_root(flags)
+    require_host_root(flags.host_root)
     if (config := find_config(flags)) != flags.config:
         log.info("no --config is given, so %s is used", config)
         flags = replace(flags, config=config)
@@ -152,7 +154,7 @@ def read_config(document: YamlNode) -> ConfigFile:
                 f"under drivers: [{{use: {use}, options: {{{lists[0]}: ...}}}}]",
             )
         return ConfigFile(drivers=(DriverSection(use=use, options=Unread(document, "")),))
-    marks = [key for key, item in entries.items() if key == "version" or (fold(key) in _NVIDIA_KEYS and item.value)]
+    marks = [key for key, item in entries.items() if key == "version" or (fold(key) in NVIDIA_KEYS and item.value)]
     if not marks:
         check_driver_list(document)
         return convert(document, ConfigFile)

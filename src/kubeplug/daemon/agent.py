@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING
 from kubeplug.config.drivers import LoadedDrivers
 from kubeplug.config.settings import Flags, find_config
 from kubeplug.daemon.control import ControlSocket, Message, control_socket
-from kubeplug.daemon.last_good import Config, LastGoodConfig, load_config
+from kubeplug.daemon.last_good import LastGoodConfig
+from kubeplug.daemon.loading import Config, load_config
 from kubeplug.daemon.reload import Reloader
 from kubeplug.daemon.systemd import supervise
 from kubeplug.driver import Api
 from kubeplug.errors import ConfigError
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
-from kubeplug.system.tasks import background
+from kubeplug.system.tasks import background, forever
 
 if TYPE_CHECKING:
     from kubeplug.daemon.chosen_config import ChosenConfig
@@ -112,7 +113,7 @@ class Agent:
             if is_active:
                 log.info("%s", serving.describe())
                 keep(config)
-            reloading = spawn(reloader.run() if is_active else asyncio.Event().wait())
+            reloading = spawn(reloader.run() if is_active else forever())
             if listener:
                 from kubeplug.daemon.monitoring.http import serve_http
                 from kubeplug.daemon.monitoring.routes import routes

@@ -8,21 +8,20 @@ from contextlib import aclosing, suppress
 from glob import escape
 from pathlib import Path
 
-import msgspec
-
 from kubeplug.cluster.api import NODES, ApiError, Cluster, Expired, Object
 from kubeplug.cluster.http import connect
 from kubeplug.config.named import EMPTY, EMPTY_CONFIG, NamedConfigs
 from kubeplug.config.settings import Flags
 from kubeplug.daemon.followed_file import FollowedFile
+from kubeplug.daemon.stored import Stored, read_stored, store
 from kubeplug.daemon.systemd import ServiceManager
-from kubeplug.errors import ConfigError, KubeplugError, describe
+from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.dra_names import dns_label
 from kubeplug.model.names import QUALIFIED_NAME
 from kubeplug.plugin import counters
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.system.faults import keep_trying
-from kubeplug.system.files import make_directories, read_regular_file, write_atomically
+from kubeplug.system.containment import keep_trying
+from kubeplug.system.files import make_directories
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import on_change
@@ -31,13 +30,12 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
-_PATIENCE_WITH_A_LAST_CHOICE = 2.0
-_PATIENCE = 10.0
+_TIMEOUT_WITH_A_LAST_CHOICE = 2.0
+_TIMEOUT = 10.0
 _SHORTEST_WATCH = 1.0
 
 
-class _Stored(msgspec.Struct):
-    version: int
+class _Stored(Stored):
     name: str = ""
 
 
@@ -50,6 +48,7 @@ class ChosenConfig:
         self.owner = profile or str(configs.directory.absolute())
         """What tells it from other kubeplugs of the node."""
         self._configs, self._node, self._kubeconfig = configs, node, kubeconfig
+        self._plugin_directory = paths.plugin_directory
         self._store = paths.own_directory / "choice" / f"{dns_label(self.owner)}.json"
         self._value: str | None = None
         """The label's. It is empty for no label, and None until the API server has told."""
@@ -67,7 +66,7 @@ class ChosenConfig:
         async with connect(self._kubeconfig, counters.API_REQUESTS) as cluster:
             while not self._name:
                 try:
-                    async with asyncio.timeout(_PATIENCE_WITH_A_LAST_CHOICE if last else _PATIENCE):
+                    async with asyncio.timeout(_TIMEOUT_WITH_A_LAST_CHOICE if last else _TIMEOUT):
                         await self._list(cluster)
                     self._choose()
                 except (KubeplugError, TimeoutError) as error:
@@ -138,33 +137,20 @@ class ChosenConfig:
         """Takes the file of a config that is being served."""
         if not served:
             return
-        content = msgspec.json.encode(_Stored(FORMAT, served.name))
         try:
-            if not self._store.exists() or (read_regular_file(self._store) != content and not self._is_newer()):
-                make_directories(self._store.parent, 0o700)
-                write_atomically(self._store, content)
+            make_directories(self._plugin_directory)
+            store(self._store, _Stored(FORMAT, served.name))
         except OSError as error:
             log.warning("cannot keep the choice of config in %s: %s", self._store, error.strerror)
-
-    def _stored(self) -> _Stored:
-        try:
-            return msgspec.json.decode(read_regular_file(self._store), type=_Stored)
-        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise ConfigError(describe(error)) from error
-
-    def _is_newer(self) -> bool:
-        with suppress(ConfigError):
-            return self._stored().version > FORMAT
-        return False
 
     def _last_choice(self) -> str | None:
         if not os.path.exists(self._store):
             return None
         try:
-            stored = self._stored()
-            if stored.version > FORMAT or not (stored.name == EMPTY or QUALIFIED_NAME.fullmatch(stored.name)):
-                raise ConfigError("it is damaged, or a newer kubeplug wrote it")
-        except ConfigError as error:
-            log.error("the last choice of config, %s, cannot be used: %s", self._store, error)
+            stored = read_stored(self._store, _Stored, FORMAT)
+            if not (stored.name == EMPTY or QUALIFIED_NAME.fullmatch(stored.name)):
+                raise KubeplugError("it is damaged")
+        except (OSError, KubeplugError) as error:
+            log.error("the last choice of config, %s, cannot be used: %s", self._store, describe(error))
             return None
         return stored.name

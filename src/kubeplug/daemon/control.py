@@ -21,13 +21,11 @@ from typing import Any
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.system.accepting import Acceptor
-from kubeplug.system.descriptors import descriptor_share
-from kubeplug.system.faults import keep_trying
+from kubeplug.system.containment import keep_trying
+from kubeplug.system.descriptors import close_on_fork, descriptor_share
 from kubeplug.system.files import KnownFile, list_directory
-from kubeplug.system.forks import close_on_fork
 from kubeplug.system.latest import Signal
-from kubeplug.system.sockets import remove_if_dead
+from kubeplug.system.sockets import Acceptor, remove_if_dead
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import on_change
 

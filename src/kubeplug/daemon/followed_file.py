@@ -9,6 +9,7 @@ from asyncinotify import Inotify, Mask
 
 from kubeplug.config.reading import StillOpenError, read_now
 from kubeplug.system.files import Identity, Stamp, identity, stamp
+from kubeplug.system.watch_table import open_inotify
 
 _SETTLING_TIME = 0.15  # An editor or a script may save in several steps.
 _SETTLING_TIME_WITHOUT_LEASE = 2.0
@@ -55,7 +56,7 @@ class _Writes:
         if (wanted := (identity(directory), name)) != self._watched:
             self.close()
             with suppress(OSError):  # With inotify used up, only the settling time is left.
-                self._inotify = Inotify(sync_timeout=0)
+                self._inotify = open_inotify()
                 self._inotify.add_watch(directory, _EVENTS)
                 self._watched = wanted
         for event in self._inotify or ():

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 MOST_QUEUED_BYTES = 2**20
 
-_PATIENCE = 0.05
-_PATIENCE_SHARE = 0.01
+_LONGEST_WAIT = 0.05
+_WAITING_SHARE = 0.01
 _LAST_WORDS = 1.0
 
 _outputs: list["QueuedOutput"] = []
@@ -66,9 +66,9 @@ class QueuedOutput(io.RawIOBase):
     def _wait_patiently(self) -> None:
         started = time.monotonic()
         owed = max(0.0, self._waited_until - started)
-        if (patience := _PATIENCE - owed * _PATIENCE_SHARE) > _PATIENCE / 10:
+        if (patience := _LONGEST_WAIT - owed * _WAITING_SHARE) > _LONGEST_WAIT / 10:
             self.drain(patience)
-            self._waited_until = started + owed + min(patience, time.monotonic() - started) / _PATIENCE_SHARE
+            self._waited_until = started + owed + min(patience, time.monotonic() - started) / _WAITING_SHARE
 
     def drain(self, timeout: float) -> None:
         if os.getpid() == self._pid:

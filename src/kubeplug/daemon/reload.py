@@ -1,6 +1,7 @@
 """Applies a changed config file to what is being served, or refuses it whole."""
 
 import asyncio
+import errno
 import logging
 import os
 from collections import Counter
@@ -16,10 +17,11 @@ from kubeplug.config.drivers import load_drivers
 from kubeplug.config.reading import RETRY_INTERVAL, StillOpenError
 from kubeplug.config.settings import Flags
 from kubeplug.daemon.followed_file import FollowedFile
-from kubeplug.daemon.last_good import Config, read_settings
+from kubeplug.daemon.loading import Config, read_settings
 from kubeplug.errors import ConfigError, KubeplugError, describe
 from kubeplug.plugin.serve import Serving
-from kubeplug.system.tasks import background
+from kubeplug.system.ratelimit import Backoff
+from kubeplug.system.tasks import background, move_on_after
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import on_change
 
@@ -28,7 +30,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_WRITER_PATIENCE = 30.0  # After that, a file that is still open shows as a problem.
+_WRITER_TIMEOUT = 30.0  # After that, a file that is still open shows as a problem.
+# Why the machine may refuse a sound config for a while. A driver's failure reaches us only as text.
+_PASSING_CAUSES = (
+    *map(os.strerror, (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)),
+    "is not writable",
+)
 
 
 class Reloader:
@@ -79,8 +86,14 @@ class Reloader:
                 await self._keep_reloading(file)
 
     async def _keep_reloading(self, file: "FollowedFile | ChosenConfig | None") -> NoReturn:
+        backoff = Backoff(RETRY_INTERVAL, 10.0)
         while True:
-            await self._wanted.wait()
+            if any(cause in (self.problem or "") for cause in _PASSING_CAUSES):
+                async with move_on_after(backoff.next()):
+                    await self._wanted.wait()
+            else:
+                backoff.reset()
+                await self._wanted.wait()
             await self._reload(file)
             await asyncio.sleep(RETRY_INTERVAL)
 
@@ -97,7 +110,7 @@ class Reloader:
                 if open_since is None:
                     open_since = clock()
                     log.warning("the old config stays in use for now: %s", error)
-                elif clock() - open_since > _WRITER_PATIENCE and self.problem != str(error):
+                elif clock() - open_since > _WRITER_TIMEOUT and self.problem != str(error):
                     self._serving.config_problem.set(str(error))
             await asyncio.sleep(RETRY_INTERVAL)
 

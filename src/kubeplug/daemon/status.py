@@ -5,23 +5,23 @@ import difflib
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from importlib.metadata import version
 from itertools import islice
-from typing import Any
 
 from kubeplug.daemon.control import SHOWN_OF_A_HASH, ControlSocket, Message
 from kubeplug.daemon.reload import Reloader
 from kubeplug.driver import Api
 from kubeplug.errors import KubeplugError
+from kubeplug.linux.entries import natural
 from kubeplug.model.text import name_some
 from kubeplug.plugin.conditions import DeviceCondition, device_conditions, gone_devices
 from kubeplug.plugin.holdings.availability import Holding, Key, why_withheld
 from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.podresources import Container, containers_by_id
 from kubeplug.plugin.serve import Serving
-from kubeplug.system.tasks import finish
+from kubeplug.system.tasks import to_the_end
 from kubeplug.wire.rpc import RpcError
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,11 @@ class NodeStatus:
         self._account.refresh()
         if request["command"] == "status":
             return await self._status()
+        # Even if the client is dropped, or the file would have a cordon that no list has.
         if request["command"] == "cordon":
-            return await _to_the_end(self._cordon(request["id"], request.get("resource"), request.get("reason") or ""))
+            return await to_the_end(self._cordon(request["id"], request.get("resource"), request.get("reason") or ""))
         if request["command"] == "uncordon":
-            return await _to_the_end(self._uncordon(request["id"], request.get("resource")))
+            return await to_the_end(self._uncordon(request["id"], request.get("resource")))
         return {}
 
     async def _status(self) -> Message:
@@ -69,6 +70,7 @@ class NodeStatus:
             if plugin not in self._account.tables
             for each in gone_devices(self._account, plugin)
         ]
+        conditions.sort(key=lambda each: (each.resource, natural(each.id)))  # A replug must not move a row.
         devices = [await self._device(each, holdings, containers) for each in conditions]
         listed = {(each.resource, each.id) for each in conditions}
         cordons = {each.cordon for each in conditions}
@@ -117,6 +119,7 @@ class NodeStatus:
             "id": condition.id,
             "api": condition.api,
             "nodes": [node.host_path for node in condition.device.edits.nodes] if condition.device else [],
+            "hardware": list(condition.device.hardware) if condition.device else [],
             "health": condition.health,
             "message": condition.message,
             "state": state if condition.device else "gone",
@@ -236,6 +239,8 @@ class NodeStatus:
                 if len(text) >= _SHORTEST_PREFIX and len(each.id) > _SHORT_ID and each.id.startswith(text)
             ]
         )
+        # After a change of API, a held device is gone under the one and offered under the other.
+        found = list({(e.resource, e.id): e for e in sorted(found, key=lambda each: bool(each.device))}.values())
         if len(found) > 1:
             choices = name_some([f"{each.id} of {each.resource}" for each in found])
             raise KubeplugError(f"{text!r} can be {choices}; give the whole ID, and --resource")
@@ -246,12 +251,6 @@ class NodeStatus:
             advice = _advice(text, (name for each in conditions for name in names(each)))
             raise KubeplugError(f"this node has no device {text!r}{f' of {resource}' if resource else ''}; {advice}")
         return found[0]
-
-
-async def _to_the_end(change: Coroutine[Any, Any, Message]) -> Message:
-    """Carries a change through even if its client is dropped, or the file would have a cordon that no list has."""
-    await finish([task := asyncio.create_task(change)])
-    return task.result()
 
 
 def _advice(text: str, names: Iterable[str]) -> str:

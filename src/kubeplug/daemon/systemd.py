@@ -1,4 +1,4 @@
-"""What `kubeplug run` does while it serves: under systemd, it reports readiness, liveness and a status line."""
+"""Reports the readiness, the liveness and a status line of `kubeplug run` to systemd."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from kubeplug.model.text import counted, name_some, printable
 from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.serve import Serving
 from kubeplug.plugin.state import State
-from kubeplug.system.tasks import background
+from kubeplug.system.tasks import background, forever, move_on_after
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +67,7 @@ async def supervise(
     """Runs until it is cancelled. The kubelet's start waits for a first discovery for at most `timeout`."""
     manager = ServiceManager.take_from(os.environ)
     if manager is None:
-        await asyncio.Event().wait()
-        return
+        await forever()
     try:
         async with background(_announce_readiness(manager, serving, timeout)):
             await _keep_reporting(manager, serving, config_problem)
@@ -79,9 +77,8 @@ async def supervise(
 
 async def _announce_readiness(manager: ServiceManager, serving: Serving, timeout: float) -> None:
     # Waiting for registration instead would deadlock, since the kubelet starts after this message.
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
-            await serving.discovered()
+    async with move_on_after(timeout):
+        await serving.discovered()
     if slow := [name for name, snapshot in _snapshots(serving) if not snapshot.attempted]:
         log.warning("%s: still discovering after %g s; letting the kubelet start", ", ".join(slow), timeout)
     while not await manager.notify(READY=1, STATUS=status_line(_snapshots(serving), serving.states())):

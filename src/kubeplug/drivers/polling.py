@@ -8,17 +8,18 @@ import math
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from kubeplug import linux
 
 POLL_INTERVAL = 0.25
+DUE = linux.Change(path="")
 
 
 class Poller:
-    """A driver calls `follow` at the end of each scan, and returns `changes()` from its own hook."""
+    """A driver calls `follow` at the end of each scan, and gives `changes()` to its `Updater` as a source."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -33,40 +34,24 @@ class Poller:
         self._followed = dict(seen), until
         self._wake.set()
 
-    async def changes(
-        self,
-        *,
-        subsystems: Collection[str] = (),
-        paths: Collection[str] = (),
-        on_uevent: Callable[[Mapping[str, str]], None] | None = None,
-    ) -> AsyncIterator[None]:
-        """Yields as `linux.changes` does, and also when a followed file changes."""
-        loop, changed, stopped = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+    async def changes(self) -> AsyncIterator[set[linux.Change]]:
+        """Yields the followed files that have changed, and `DUE` at the time that was asked for."""
+        loop, changed, stopped = asyncio.get_running_loop(), asyncio.Queue[set[linux.Change]](), threading.Event()
 
-        def notify() -> None:
+        def notify(changes: set[linux.Change]) -> None:
             with suppress(RuntimeError):  # The loop closed while a read hung.
-                loop.call_soon_threadsafe(changed.set)
-
-        async def relay() -> None:
-            async for _ in linux.changes(self._root, subsystems=subsystems, paths=paths, on_uevent=on_uevent):
-                changed.set()
+                loop.call_soon_threadsafe(changed.put_nowait, changes)
 
         # The kernel takes its lock of all links to give a carrier, so a read can block for seconds.
         threading.Thread(target=self._poll, args=(notify, stopped), name="kubeplug-poll", daemon=True).start()
-        relaying = asyncio.create_task(relay())
-        relaying.add_done_callback(lambda _: changed.set())
         try:
-            while await changed.wait() and not relaying.done():
-                changed.clear()
-                yield
-            relaying.result()
+            while True:
+                yield await changed.get()
         finally:
             stopped.set()
             self._wake.set()
-            relaying.cancel()
-            await asyncio.wait([relaying])
 
-    def _poll(self, notify: Callable[[], None], stopped: threading.Event) -> None:
+    def _poll(self, notify: Callable[[set[linux.Change]], None], stopped: threading.Event) -> None:
         prefix, followed = os.fspath(self._root).rstrip("/"), None
         while True:
             self._wake.clear()
@@ -75,10 +60,12 @@ class Poller:
             if followed is not self._followed:
                 values, until = followed = self._followed
             present = {path: _read(prefix + path, value) for path, value in values.items()}
-            if is_due := time.monotonic() >= until:
+            changes = {linux.Change(path=path) for path, value in values.items() if present[path] != value}
+            if time.monotonic() >= until:
                 until = math.inf
-            if (is_due or present != values) and followed is self._followed:
-                notify()
+                changes.add(DUE)
+            if changes and followed is self._followed:
+                notify(changes)
             values = present
             if values:
                 stopped.wait(min(POLL_INTERVAL, until - time.monotonic()))
@@ -87,13 +74,8 @@ class Poller:
 
 
 def _read(path: str, otherwise: str) -> str:
-    """Reads as `Entry.read` does. What is unreadable is left for the next scan to report."""
-
-    def first_page(path: str) -> bytes:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return file.read(4096)
-
+    """What is unreadable is left for the next scan to report."""
     try:
-        return (linux.unless_absent(first_page, path) or b"").decode(errors="replace").strip()
+        return linux.read_attribute(path)
     except OSError:
         return otherwise

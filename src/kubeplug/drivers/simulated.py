@@ -4,11 +4,12 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from glob import escape
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -22,6 +23,8 @@ from kubeplug import (
     Health,
     Note,
     Prepared,
+    Update,
+    Updater,
     Version,
     resource_name_problem,
     watch,
@@ -35,6 +38,7 @@ ANNOTATION_PREFIX = "health.example.com/"
 MAX_OVERRIDES_BYTES = 4 * 1024 * 1024
 
 _MEANT_AS_OVERRIDE = re.compile(r"[^#=]{0,300}gpu-?\d[\w-]{0,30}\W{1,9}((un)?healthy|unknown)", re.IGNORECASE)
+_DEVICE_NAME = re.compile(r"gpu-(?P<gpu>0|[1-9][0-9]{0,8})(?P<part>-full|-partition-(?P<number>0|[1-9][0-9]?))?")
 _HEALTH_BY_WORD = {health.lower(): health for health in Health}
 
 
@@ -108,24 +112,57 @@ class Simulated(Driver):
     ClaimParameters = GpuConfig
     options: SimulatedOptions
 
-    def changes(self) -> AsyncIterator[None] | None:
-        return watch(escape(os.fspath(self.options.overrides))) if self.options.overrides else None
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._updater = Updater()
+        self._overrides: dict[str, Health] = {}
+        """As of the last scan."""
+
+    def changes(self) -> AsyncIterator[Update | None] | None:
+        async def of_the_file(path: str) -> AsyncIterator[list[str]]:
+            async with aclosing(watch(escape(path))) as changes:
+                async for _ in changes:
+                    yield [path]
+
+        path = self.options.overrides
+        return self._updater.changes(self._rescan, of_the_file(os.fspath(path))) if path else None
 
     def discover(self) -> Iterator[Device | CounterSet | Note]:
-        overrides, notes = _read_overrides(Path(self.options.overrides)) if self.options.overrides else ({}, [])
-        yield from notes
-        unused = dict(overrides)
-        for index in range(self.options.count):
-            gpu = self._gpu(index)
-            if self.options.partitions:
-                yield CounterSet(f"{gpu.id}-counters", _amounts(1))
-            for device in self._parts(gpu) if self.options.partitions else [gpu]:
-                name = device.id if device.id in overrides else gpu.id  # A GPU's override covers its parts.
-                unused.pop(gpu.id, None)
-                unused.pop(device.id, None)
-                yield _overridden(device, name, overrides.get(name))
-        for name in unused:
-            yield Note(f"{self.options.overrides}: there is no device {name!r}; they are named gpu-0, gpu-1 and so on")
+        return self._updater.discover(self._scan())
+
+    def _scan(self) -> Iterator[tuple[int | None, Iterable[Device | CounterSet | Note]]]:
+        """Yields the notes, and each GPU's findings by its index."""
+        yield None, self._load_overrides()
+        yield from ((index, self._findings(index)) for index in range(self.options.count))
+
+    def _rescan(self, _: object) -> dict[int | None, Iterable[Device | CounterSet | Note]]:
+        before, notes = self._overrides, self._load_overrides()
+        indexes = {self._index_of(name) for name, _ in before.items() ^ self._overrides.items()}
+        return {None: notes, **{index: self._findings(index) for index in indexes if index is not None}}
+
+    def _load_overrides(self) -> list[Note]:
+        path = self.options.overrides
+        self._overrides, notes = _read_overrides(Path(path)) if path else ({}, [])
+        unused = (name for name in self._overrides if self._index_of(name) is None)
+        return notes + [
+            Note(f"{path}: there is no device {name!r}; they are named gpu-0, gpu-1 and so on") for name in unused
+        ]
+
+    def _index_of(self, name: str) -> int | None:
+        """Returns the GPU that has this name, or a part by it."""
+        if not (found := _DEVICE_NAME.fullmatch(name)) or int(found["gpu"]) >= self.options.count:
+            return None
+        return int(found["gpu"]) if not found["part"] or int(found["number"] or 0) < self.options.partitions else None
+
+    def _findings(self, index: int) -> list[Device | CounterSet]:
+        gpu, overrides = self._gpu(index), self._overrides
+        findings: list[Device | CounterSet] = []
+        if self.options.partitions:
+            findings.append(CounterSet(f"{gpu.id}-counters", _amounts(1)))
+        for device in self._parts(gpu) if self.options.partitions else [gpu]:
+            name = device.id if device.id in overrides else gpu.id  # A GPU's override covers its parts.
+            findings.append(_overridden(device, name, overrides.get(name)))
+        return findings
 
     async def prepare(self, grant: Grant) -> Edits | Prepared:
         """Tells the container, in variables, what a real driver would have set up, and the claim which GPUs it has."""

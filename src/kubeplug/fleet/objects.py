@@ -1,4 +1,4 @@
-"""What is kept of each object. A large cluster's objects would fill gigabytes, and these take a hundredth."""
+"""A summary of each object. A large cluster's objects would fill gigabytes, and these take a hundredth."""
 
 import re
 from collections import Counter
@@ -11,22 +11,19 @@ from sys import intern
 import msgspec
 
 from kubeplug.cluster.api import Kind, Object
-from kubeplug.model.dra_names import PARENT_ATTRIBUTE
+from kubeplug.model.dra_names import CLASS_RESOURCE_PREFIX, PARENT_ATTRIBUTE
 from kubeplug.model.frozen import EMPTY
 from kubeplug.model.names import RESOURCES_ANNOTATION
 from kubeplug.model.quantity import parse_quantity
-from kubeplug.scheduling.claims import expressions
+from kubeplug.scheduling.claims import expressions, results_of
 from kubeplug.scheduling.devices import DeviceKey, PublishedDevice
 from kubeplug.scheduling.taints import selected_by
-
-CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
-"""Every DeviceClass is also an extended resource, under this prefix."""
 
 amount = lru_cache(4096)(parse_quantity)
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class NodeSummary:
     name: str
     labels: Mapping[str, str]
     taints: Sequence[Object]
@@ -35,7 +32,7 @@ class Node:
     allocatable: Mapping[str, int]
 
     @classmethod
-    def of(cls, body: Object) -> "Node":
+    def of(cls, body: Object) -> "NodeSummary":
         spec, status = body.get("spec", {}), body.get("status", {})
         taints = spec.get("taints", [])
         if spec.get("unschedulable"):
@@ -76,7 +73,7 @@ class PluginPod:
     def of(cls, body: Object) -> "PluginPod | None":
         metadata, spec = body["metadata"], body["spec"]
         owners = [owner["name"] for owner in metadata.get("ownerReferences", ()) if owner["kind"] == "DaemonSet"]
-        paths = " ".join(volume["hostPath"]["path"] for volume in spec.get("volumes", ()) if "hostPath" in volume)
+        paths = " ".join(host_paths(body))
         # CSI drivers use the registry too, but write no CDI files.
         serves = "device-plugins" in paths or ("plugins_registry" in paths and "/cdi" in paths)
         ours = metadata.get("labels", {}).get("app.kubernetes.io/name") == "kubeplug"
@@ -100,8 +97,8 @@ class PluginPod:
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
-    """One of a ResourceSlice."""
+class DeviceSummary:
+    """A device of a ResourceSlice."""
 
     key: DeviceKey
     encoded: bytes
@@ -114,7 +111,7 @@ class Device:
     counters: Sequence[tuple[str, Fraction]]
 
     @classmethod
-    def of(cls, driver: str, pool: str, body: Object) -> "Device":
+    def of(cls, driver: str, pool: str, body: Object) -> "DeviceSummary":
         def bare(name: str) -> str:
             return intern(name.removeprefix(f"{driver}/"))
 
@@ -138,7 +135,7 @@ class Device:
 
 
 @dataclass(frozen=True, slots=True)
-class Slice:
+class SliceSummary:
     driver: str
     pool: str
     generation: int
@@ -146,11 +143,11 @@ class Slice:
     node: str
     """Empty if several nodes reach the devices: those that `node_selector` matches, or without one all."""
     node_selector: Object | None
-    devices: Sequence[Device]
+    devices: Sequence[DeviceSummary]
     counters: Sequence[tuple[str, Fraction]]
 
     @classmethod
-    def of(cls, body: Object) -> "Slice":
+    def of(cls, body: Object) -> "SliceSummary":
         spec = body["spec"]
         driver, pool = intern(spec["driver"]), spec["pool"]
         return cls(
@@ -160,19 +157,19 @@ class Slice:
             pool["resourceSliceCount"],
             spec.get("nodeName", ""),
             spec.get("nodeSelector"),
-            [Device.of(driver, pool["name"], device) for device in spec.get("devices") or ()],
+            [DeviceSummary.of(driver, pool["name"], device) for device in spec.get("devices") or ()],
             tuple(pair for found in spec.get("sharedCounters", ()) for pair in _counters(found["name"], found)),
         )
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceClass:
+class ClassSummary:
     name: str
     selectors: tuple[str, ...]
     extended_resource: str
 
     @classmethod
-    def of(cls, body: Object) -> "DeviceClass":
+    def of(cls, body: Object) -> "ClassSummary":
         spec = body.get("spec", {})
         return cls(body["metadata"]["name"], expressions(spec), spec.get("extendedResourceName", ""))
 
@@ -190,7 +187,7 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class EventSummary:
     time: str
     version: int
     reason: str
@@ -200,7 +197,7 @@ class Event:
     """Those of the devices that one of kubeplug's tells of."""
 
     @classmethod
-    def of(cls, body: Object) -> "Event":
+    def of(cls, body: Object) -> "EventSummary":
         time = body.get("series", {}).get("lastObservedTime") or body.get("lastTimestamp") or body.get("eventTime")
         source = body.get("source", {}).get("component") or body.get("reportingComponent", "")
         version = body["metadata"].get("resourceVersion", "")
@@ -212,23 +209,23 @@ class Event:
 
 @dataclass
 class Fleet:
-    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes: dict[str, NodeSummary] = field(default_factory=dict)
     requests: dict[tuple[str, str], list[tuple[Holder, int]]] = field(default_factory=dict)
     """Who has how many, by node and extended resource."""
     plugins: dict[str, list[PluginPod]] = field(default_factory=dict)
     """By node."""
-    classes: dict[str, DeviceClass] = field(default_factory=dict)
-    slices: list[Slice] = field(default_factory=list)
+    classes: dict[str, ClassSummary] = field(default_factory=dict)
+    slices: list[SliceSummary] = field(default_factory=list)
     shares: dict[DeviceKey, list[Share]] = field(default_factory=dict)
     taint_rules: dict[DeviceKey, list[Object]] = field(default_factory=dict)
     """Taints by the devices that they are for. An empty part of the key stands for any."""
-    events: dict[str, list[Event]] = field(default_factory=dict)
+    events: dict[str, list[EventSummary]] = field(default_factory=dict)
     """By node."""
     unread: dict[Kind, str] = field(default_factory=dict)
     """Why a kind is missing, wholly or in part."""
 
     def add_node(self, body: Object) -> None:
-        self.nodes[body["metadata"]["name"]] = Node.of(body)
+        self.nodes[body["metadata"]["name"]] = NodeSummary.of(body)
 
     def add_pod(self, body: Object) -> None:
         metadata, spec = body["metadata"], body["spec"]
@@ -242,10 +239,10 @@ class Fleet:
                 self.requests.setdefault((node, resource), []).append((holder, count))
 
     def add_class(self, body: Object) -> None:
-        self.classes[body["metadata"]["name"]] = DeviceClass.of(body)
+        self.classes[body["metadata"]["name"]] = ClassSummary.of(body)
 
     def add_slice(self, body: Object) -> None:
-        self.slices.append(Slice.of(body))
+        self.slices.append(SliceSummary.of(body))
 
     def add_claim(self, body: Object) -> None:
         namespace, users = intern(body["metadata"]["namespace"]), body.get("status", {}).get("reservedFor", ())
@@ -267,7 +264,7 @@ class Fleet:
 
     def add_node_event(self, body: Object) -> None:
         if re.fullmatch("Device.*|ConfigRefused|Rebooted|Starting", body.get("reason", "")):
-            self.events.setdefault(body["involvedObject"].get("name", ""), []).append(Event.of(body))
+            self.events.setdefault(body["involvedObject"].get("name", ""), []).append(EventSummary.of(body))
 
 
 @dataclass
@@ -275,7 +272,7 @@ class Case:
     """The pod in question, whole, with what it refers to."""
 
     pod: Object
-    events: list[Event] = field(default_factory=list)
+    events: list[EventSummary] = field(default_factory=list)
     claims: dict[str, Object] = field(default_factory=dict)
     """Those of its namespace that it names."""
     templates: dict[str, Object] = field(default_factory=dict)
@@ -315,7 +312,7 @@ def plugin_requests(pod: Object) -> dict[str, int]:
 
 
 def allocated(claim: Object) -> Iterator[tuple[DeviceKey, Object]]:
-    for result in claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()):
+    for result in results_of(claim):
         yield (intern(result["driver"]), result["pool"], intern(result["device"])), result
 
 
@@ -327,7 +324,7 @@ def quantities(texts: Mapping[str, str], driver: str) -> dict[str, Fraction]:
     return {name.removeprefix(f"{driver}/"): amount(text) for name, text in texts.items()}
 
 
-def in_order(events: Iterable[Event]) -> list[Event]:
+def in_order(events: Iterable[EventSummary]) -> list[EventSummary]:
     """Oldest first. Times are in whole seconds, so within one the order of writing decides."""
     return sorted(events, key=lambda event: (event.time[:19], event.version))
 
@@ -360,3 +357,17 @@ def _pinned_node(selector: Object | None) -> str:
     """The node that a DaemonSet has named for its pod, or the scheduler for a claim."""
     terms = (selector or {}).get("nodeSelectorTerms", ())
     return next((name for term in terms for rule in term.get("matchFields", ()) for name in rule["values"]), "")
+
+
+def container_statuses(pod: Object) -> list[Object]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def host_paths(pod: Object) -> list[str]:
+    return [volume["hostPath"]["path"] for volume in pod["spec"].get("volumes", ()) if "hostPath" in volume]
+
+
+def taint_text(taint: Object) -> str:
+    """Returns `KEY` or `KEY=VALUE`."""
+    return f"{taint['key']}={taint['value']}" if taint.get("value") else str(taint["key"])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kubeplug.cluster.api import Object
-from kubeplug.fleet.objects import Device, Event, in_order
+from kubeplug.fleet.objects import DeviceSummary, EventSummary, in_order, taint_text
 from kubeplug.model.dra_names import dns_label
 
 _STATES = {
@@ -35,7 +35,7 @@ class Outage:
         """An Event has the device's ID, of which its name under DRA is made."""
         return dns_label(self.device) == dra_name
 
-    def is_about(self, device: Device) -> bool:
+    def is_about(self, device: DeviceSummary) -> bool:
         return dns_label(self.device) in (device.key[2], device.parent)
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ class Outage:
         return (f"{device} is {state}" if device else state) + (f": {self.reason}" if self.reason else "")
 
 
-def reported_in(events: Iterable[Event]) -> dict[str, list[Outage]]:
+def reported_in(events: Iterable[EventSummary]) -> dict[str, list[Outage]]:
     """By driver, the devices that are out of service by the last Event about each. Events last an hour, by default."""
     by_driver: defaultdict[str, list[Outage]] = defaultdict(list)
     for event in in_order(events):
@@ -58,10 +58,10 @@ def in_no_slice(name: str) -> Outage:
     return Outage("unavailable", name, "a claim holds it, and it has left the ResourceSlices")
 
 
-def of_taint(device: Device, taint: Object, reported: Iterable[Outage]) -> Outage:
+def of_taint(device: DeviceSummary, taint: Object, reported: Iterable[Outage]) -> Outage:
     driver, _, name = device.key
     if "rule" in taint or not (states := _TAINTS.get(taint["key"].removeprefix(f"{driver}/"))):
-        text = taint["key"] + (f"={taint['value']}" if taint.get("value") else "")
+        text = taint_text(taint)
         return Outage("tainted", name, text + (f", by the DeviceTaintRule {taint['rule']}" if "rule" in taint else ""))
     return next((each for each in reported if each.state in states and each.is_about(device)), Outage(states[0], name))
 

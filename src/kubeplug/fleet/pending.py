@@ -19,13 +19,12 @@ from kubeplug.fleet.findings import (
     some_nodes,
 )
 from kubeplug.fleet.objects import (
-    CLASS_RESOURCE_PREFIX,
     Case,
-    Device,
-    DeviceClass,
+    ClassSummary,
+    DeviceSummary,
     Fleet,
-    Node,
-    Slice,
+    NodeSummary,
+    SliceSummary,
     condition,
     extended_requests,
     in_order,
@@ -34,7 +33,7 @@ from kubeplug.fleet.objects import (
 from kubeplug.fleet.placement import matches, obstacle
 from kubeplug.fleet.stock import Stock, Stocktaker
 from kubeplug.fleet.trial import Trials
-from kubeplug.model.dra_names import device_class_name
+from kubeplug.model.dra_names import CLASS_RESOURCE_PREFIX, device_class_name
 from kubeplug.model.text import counted, name_some
 from kubeplug.scheduling.claims import expressions
 from kubeplug.scheduling.selectors import has_cel
@@ -88,7 +87,9 @@ class _Pending:
         self._undecided: list[str] = []
         self._nodes = fleet.nodes
         if api.NODES in fleet.unread:
-            self._nodes = {each.node: Node(each.node, {}, (), True, {}, {}) for each in fleet.slices if each.node}
+            self._nodes = {
+                each.node: NodeSummary(each.node, {}, (), True, {}, {}) for each in fleet.slices if each.node
+            }
         self._obstacles = {name: found for name, node in fleet.nodes.items() if (found := self._obstacle(node))}
 
     def findings(self) -> Iterator[Finding]:
@@ -144,7 +145,7 @@ class _Pending:
                 waiting[f"{entry['name']} of the pod"] = template["spec"]["spec"]
         return waiting
 
-    def _obstacle(self, node: Node) -> tuple[str, str] | None:
+    def _obstacle(self, node: NodeSummary) -> tuple[str, str] | None:
         for name, claim in self._case.claims.items():
             if not matches(claim.get("status", {}).get("allocation", {}).get("nodeSelector"), node):
                 fix = "End the claim's other pods, or give this pod a claim of its own."
@@ -192,7 +193,7 @@ class _Pending:
                 choices.append(demands)
         return choices
 
-    def _class_of(self, demand: _Demand) -> DeviceClass | None:
+    def _class_of(self, demand: _Demand) -> ClassSummary | None:
         classes = self._fleet.classes
         if demand.is_resource and not demand.name.startswith(CLASS_RESOURCE_PREFIX):
             return next((each for each in classes.values() if each.extended_resource == demand.name), None)
@@ -202,7 +203,7 @@ class _Pending:
         needed = {api.NODES} if demand.is_resource else {api.DEVICE_CLASSES}
         return not (needed | ({api.RESOURCE_SLICES} if self._class_of(demand) else set())) & self._fleet.unread.keys()
 
-    def _selects(self, demand: _Demand, texts: Sequence[str], device: Device) -> bool:
+    def _selects(self, demand: _Demand, texts: Sequence[str], device: DeviceSummary) -> bool:
         if (selected := selectors.selects(texts, device)) is None:
             self._unsure = True
         wanted = quantities(demand.capacity, device.key[0]) if demand.capacity else {}
@@ -233,7 +234,7 @@ class _Pending:
                     stocks[name] = stock
         return {name: stocks[name] for name in sorted(stocks) if name in self._nodes}
 
-    def _withdrawn(self, demand: _Demand, device_class: DeviceClass, pool: Sequence[Slice]) -> Stock:
+    def _withdrawn(self, demand: _Demand, device_class: ClassSummary, pool: Sequence[SliceSummary]) -> Stock:
         """Nothing shows their attributes, so the request may not select them."""
         is_narrower = bool(demand.selectors or demand.capacity)
         stock = self._stocktaker.withdrawn(pool, set() if is_narrower else {device_class.name})
@@ -286,7 +287,7 @@ class _Pending:
         elif not within_reach:
             yield from self._kept_away(f"The pod may use none of the nodes that have {demand}", barred)
 
-    def _in_class(self, device_class: DeviceClass) -> list[Device]:
+    def _in_class(self, device_class: ClassSummary) -> list[DeviceSummary]:
         devices = (device for pool in self._stocktaker.pools for each in pool for device in each.devices)
         return [each for each in devices if selectors.selects(device_class.selectors, each) is not False]
 
@@ -428,7 +429,7 @@ def scheduler_message(case: Case) -> str:
     return re.split(" (?:preemption:|still not schedulable|no new claims to deallocate)", message)[0]
 
 
-def _no_match(demand: _Demand, devices: Sequence[Device]) -> Finding:
+def _no_match(demand: _Demand, devices: Sequence[DeviceSummary]) -> Finding:
     details = selectors.verdicts(demand.selectors, devices)
     details += [f"The request wants {size} of {name}." for name, size in demand.capacity.items()]
     details += selectors.values_named([*selectors.attributes_named(demand.selectors), *demand.capacity], devices)

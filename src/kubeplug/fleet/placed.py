@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 from kubeplug.cluster.api import Object
 from kubeplug.fleet.findings import ON_THE_NODE, OUTAGE_HELP, PLUGIN_HELP, Finding
-from kubeplug.fleet.objects import Case, Fleet, allocated, extended_requests, in_order, plugin_requests
+from kubeplug.fleet.objects import (
+    Case,
+    Fleet,
+    allocated,
+    container_statuses,
+    extended_requests,
+    in_order,
+    plugin_requests,
+)
 from kubeplug.fleet.outages import in_no_slice
 from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.text import name_some
@@ -60,17 +68,12 @@ def _stopped_plugins(fleet: Fleet, node: str) -> list[str]:
     return [f"{node}: {pod}" for pod in fleet.plugins.get(node, ()) if pod.trouble]
 
 
-def _containers(pod: Object) -> list[Object]:
-    status = pod.get("status", {})
-    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-
-
 def _troubles(case: Case) -> list[str]:
     """What the kubelet says of the containers that do not run, or else its last warning about the pod."""
     status = case.pod.get("status", {})
     lines = [
         f"{container['name']}: {state['reason']}" + (f": {state['message']}" if state.get("message") else "")
-        for container in _containers(case.pod)
+        for container in container_statuses(case.pod)
         for state in container.get("state", {}).values()
         if state.get("reason") not in (None, "Completed", *_NOT_YET)
     ]
@@ -110,7 +113,7 @@ def _rejected(case: Case, fleet: Fleet) -> Finding:
 
 
 def _unprepared(case: Case, fleet: Fleet) -> Iterator[Finding]:
-    node, containers = case.pod["spec"]["nodeName"], _containers(case.pod)
+    node, containers = case.pod["spec"]["nodeName"], container_statuses(case.pod)
     steps = [each for each in in_order(case.events) if each.reason == _UNPREPARED or _AFTER_PREPARE.match(each.reason)]
     failures = [each.message for each in steps[-1:] if each.reason == _UNPREPARED]
     # The Event outlives the failure, so it counts only while the pod has got no further. A reboot ends containers.
@@ -154,7 +157,7 @@ def _sick(case: Case, fleet: Fleet) -> Iterator[Finding]:
     by_state = {each.state: [str(other) for other in outages if other.state == each.state] for each in outages}
     unhealthy = [
         f"{item['resourceID']} is unhealthy" + (f": {item['message']}" if item.get("message") else "")
-        for container in _containers(case.pod)
+        for container in container_statuses(case.pod)
         for entry in container.get("allocatedResourcesStatus", ())
         for item in entry.get("resources", ())
         if item.get("health") == "Unhealthy"

@@ -1,7 +1,7 @@
 """What keeps a pod from a node, devices apart: selectors, affinity and taints."""
 
 from kubeplug.cluster.api import Object
-from kubeplug.fleet.objects import Node, required_nodes
+from kubeplug.fleet.objects import NodeSummary, required_nodes, taint_text
 from kubeplug.scheduling.taints import untolerated
 
 _CONDITIONS = {
@@ -11,7 +11,7 @@ _CONDITIONS = {
 }
 
 
-def obstacle(spec: Object, node: Node) -> tuple[str, str] | None:
+def obstacle(spec: Object, node: NodeSummary) -> tuple[str, str] | None:
     """The first thing in the way of a pod with this `spec`, and what would help."""
     for key, value in spec.get("nodeSelector", {}).items():
         if node.labels.get(key) != value:
@@ -19,13 +19,13 @@ def obstacle(spec: Object, node: Node) -> tuple[str, str] | None:
     if not matches(required_nodes(spec), node):
         return "the pod's node affinity does not match", "Change the affinity, or label the node."
     for taint in untolerated(node.taints, spec.get("tolerations", ())):
-        text = taint["key"] + (f"={taint['value']}" if taint.get("value") else "") + f":{taint['effect']}"
+        text = taint_text(taint) + f":{taint['effect']}"
         otherwise = f"the pod does not tolerate the taint {text}", "Give the pod a toleration, or remove the taint."
         return _CONDITIONS.get(taint["key"], otherwise)
     return None
 
 
-def matches(selector: Object | None, node: Node) -> bool:
+def matches(selector: Object | None, node: NodeSummary) -> bool:
     """Whether a NodeSelector, if there is one, has the node."""
 
     def satisfied(term: Object) -> bool:

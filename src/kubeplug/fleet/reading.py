@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Browser, Fields, Kind, Object
 from kubeplug.errors import KubeplugError
-from kubeplug.fleet.objects import Case, Event, Fleet
+from kubeplug.fleet.objects import Case, EventSummary, Fleet
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ async def read_case(browser: Browser, namespace: str, name: str) -> tuple[Case, 
 
     about_pod = {"involvedObject.uid": case.pod["metadata"]["uid"]}
     reads = [
-        reader.read(api.EVENTS, lambda body: case.events.append(Event.of(body)), namespace, about_pod),
+        reader.read(api.EVENTS, lambda body: case.events.append(EventSummary.of(body)), namespace, about_pod),
         reader.read(api.DEVICE_CLASSES, reader.fleet.add_class),
         *reader.everything(case.pod["spec"].get("nodeName")),
     ]

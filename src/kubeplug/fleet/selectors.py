@@ -5,15 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from kubeplug.fleet.findings import near_miss
-from kubeplug.fleet.objects import Device
+from kubeplug.fleet.objects import DeviceSummary
 from kubeplug.model.text import counted, name_some
 from kubeplug.scheduling.selectors import CannotEvaluate, SelectorError, first_unmet
 
 _LONE_DRIVER = re.compile(r"""\s*device\.driver\s*==\s*(?:"([^"\\]*)"|'([^'\\]*)')\s*""")
 
 
-def selects(selectors: Sequence[str], device: Device) -> bool | None:
+def selects(selectors: Sequence[str], device: DeviceSummary) -> bool | None:
     """None if a selector cannot be evaluated here. A device on which one fails is not selected."""
+    verdict = evaluate(selectors, device)
+    return None if isinstance(verdict, CannotEvaluate) else verdict is True
+
+
+def evaluate(selectors: Sequence[str], device: DeviceSummary) -> bool | SelectorError:
+    """Returns whether the device meets them all, or the error of the one that fails."""
     # Most classes ask only for their driver, which is not worth decoding a large fleet's devices for.
     while selectors and (lone := _LONE_DRIVER.fullmatch(selectors[0])):
         if (lone[1] or lone[2]) != device.key[0]:
@@ -22,10 +28,10 @@ def selects(selectors: Sequence[str], device: Device) -> bool | None:
     try:
         return not selectors or first_unmet(selectors, device.published()) is None
     except SelectorError as error:
-        return None if isinstance(error, CannotEvaluate) else False
+        return error
 
 
-def verdicts(selectors: Sequence[str], devices: Iterable[Device]) -> list[str]:
+def verdicts(selectors: Sequence[str], devices: Iterable[DeviceSummary]) -> list[str]:
     """For each selector, the devices that it is the first to rule out, and those on which it fails."""
     names: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
     for device in devices:
@@ -45,7 +51,7 @@ def verdicts(selectors: Sequence[str], devices: Iterable[Device]) -> list[str]:
     ]
 
 
-def values_named(names: Iterable[str], devices: Iterable[Device]) -> list[str]:
+def values_named(names: Iterable[str], devices: Iterable[DeviceSummary]) -> list[str]:
     """Which values the devices have of these attributes and capacities."""
     values: defaultdict[str, set[str]] = defaultdict(set)
     for device in (each.published() for each in devices):

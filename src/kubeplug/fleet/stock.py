@@ -7,7 +7,7 @@ from fractions import Fraction
 from itertools import product
 
 from kubeplug.cluster.api import PODS, RESOURCE_SLICES, Object
-from kubeplug.fleet.objects import Device, Fleet, Holder, Node, Slice, in_order, quantities
+from kubeplug.fleet.objects import DeviceSummary, Fleet, Holder, NodeSummary, SliceSummary, in_order, quantities
 from kubeplug.fleet.outages import Outage, in_no_slice, of_taint, reported_in
 from kubeplug.model.text import name_some
 from kubeplug.scheduling.taints import untolerated
@@ -15,7 +15,7 @@ from kubeplug.scheduling.taints import untolerated
 
 @dataclass(slots=True)
 class Stock:
-    """A device that is out of service and still held counts as both."""
+    """Counts of one node's devices of one kind. One that is out of service and still held counts as both."""
 
     total: int = 0
     held: int = 0
@@ -45,11 +45,11 @@ class Stocktaker:
         self._held: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for driver, pool, name in fleet.shares:
             self._held[driver, pool].append(name)
-        pools: defaultdict[tuple[str, str], list[Slice]] = defaultdict(list)
+        pools: defaultdict[tuple[str, str], list[SliceSummary]] = defaultdict(list)
         for found in fleet.slices:
             pools[found.driver, found.pool].append(found)
         self._published = set(pools)
-        self.pools: list[list[Slice]] = []
+        self.pools: list[list[SliceSummary]] = []
         """Each pool's newest slices."""
         self._drivers: defaultdict[str, set[str]] = defaultdict(set)
         for slices in pools.values():
@@ -57,7 +57,7 @@ class Stocktaker:
             self.pools.append([found for found in slices if found.generation == newest])
             self._drivers[slices[0].node].add(slices[0].driver)
 
-    def of_resource(self, node: Node, resource: str) -> Stock:
+    def of_resource(self, node: NodeSummary, resource: str) -> Stock:
         """Under the device plugin API, where the API server has counts and no devices."""
         total, usable = node.capacity.get(resource, 0), node.allocatable.get(resource, 0)
         holders = self._fleet.requests.get((node.name, resource), [])
@@ -83,7 +83,7 @@ class Stocktaker:
             stock.outages += stopped
         return stock
 
-    def _reported_of(self, node: Node, resource: str) -> list[Outage]:
+    def _reported_of(self, node: NodeSummary, resource: str) -> list[Outage]:
         """An Event about devices of several resources does not say which is whose."""
         return [
             replace(outage, uncertain=len(outage.resources) > 1)
@@ -95,8 +95,8 @@ class Stocktaker:
 
     def of_pool(
         self,
-        pool: Sequence[Slice],
-        devices: Iterable[Device],
+        pool: Sequence[SliceSummary],
+        devices: Iterable[DeviceSummary],
         tolerations: Sequence[Object] = (),
         capacity: Mapping[str, str] | None = None,
         admin_access: bool = False,
@@ -132,7 +132,7 @@ class Stocktaker:
             stock.outages.append(Outage("unavailable", reason=reason))
         return stock
 
-    def withdrawn(self, pool: Sequence[Slice], classes: Set[str] | None = None) -> Stock:
+    def withdrawn(self, pool: Sequence[SliceSummary], classes: Set[str] | None = None) -> Stock:
         """What is in no slice: what kubeplug withholds, and without the taints gate what is sick or cordoned.
 
         Events tell of these, and so do claims: all, or those that asked for one of `classes`.
@@ -161,13 +161,13 @@ class Stocktaker:
                 stock.outages = [Outage("plugin-not-running", reason="it has no ResourceSlice")]
                 yield driver, shares[0][0].node, stock
 
-    def outages_of(self, device: Device, node: str, tolerations: Sequence[Object]) -> list[Outage]:
+    def outages_of(self, device: DeviceSummary, node: str, tolerations: Sequence[Object]) -> list[Outage]:
         """By the taints that its driver and DeviceTaintRules give it."""
         taints = [*device.taints, *self.ruled_taints(device)]
         told = self.reported(node, device.key[0])
         return [of_taint(device, taint, told) for taint in untolerated(taints, tolerations)]
 
-    def ruled_taints(self, device: Device) -> list[Object]:
+    def ruled_taints(self, device: DeviceSummary) -> list[Object]:
         rules = self._fleet.taint_rules
         keys = product(*((part, "") for part in device.key)) if rules else ()
         return [taint for a, b, c in keys for taint in rules.get((a, b, c), ())]
@@ -214,7 +214,7 @@ class Stocktaker:
             return ""
         return f"no pod of the DaemonSet {name_some(sorted(servers), separator=' or ')}"
 
-    def _has_room(self, device: Device, wanted: Mapping[str, Fraction]) -> bool:
+    def _has_room(self, device: DeviceSummary, wanted: Mapping[str, Fraction]) -> bool:
         consumed = [share.consumed for share in self._fleet.shares[device.key]]
         if device.default_shares is None or None in consumed:
             return False

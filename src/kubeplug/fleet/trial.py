@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kubeplug.cluster.api import Object
 from kubeplug.fleet import selectors
 from kubeplug.fleet.findings import SELECTOR_FAILS, SELECTOR_HELP, Finding, some_nodes
-from kubeplug.fleet.objects import Fleet, Node, Slice
+from kubeplug.fleet.objects import Fleet, NodeSummary, SliceSummary
 from kubeplug.fleet.placement import matches
 from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.quantity import format_quantity
@@ -32,12 +32,12 @@ class Trial:
 class Trials:
     def __init__(self, fleet: Fleet, stocktaker: Stocktaker) -> None:
         self._fleet, self._stocktaker = fleet, stocktaker
-        self._pools: defaultdict[str, list[list[Slice]]] = defaultdict(list)
+        self._pools: defaultdict[str, list[list[SliceSummary]]] = defaultdict(list)
         for pool in stocktaker.pools:
             if len(pool) == pool[0].slices_in_pool:
                 self._pools[pool[0].node].append(pool)
 
-    def run(self, specs: Mapping[str, Object], nodes: Iterable[Node]) -> Trial:
+    def run(self, specs: Mapping[str, Object], nodes: Iterable[NodeSummary]) -> Trial:
         """`specs` has those of the pod's claims that wait, by name. It ends early once the answer is plain."""
         classes = {
             name: {"selectors": [{"cel": {"expression": text}} for text in each.selectors]}
@@ -88,7 +88,7 @@ class Trials:
             )
             yield Finding("not-together", summary, fix, _lines(trial.refusals))
 
-    def _devices(self, node: Node) -> Iterator[PublishedDevice]:
+    def _devices(self, node: NodeSummary) -> Iterator[PublishedDevice]:
         shared = [pool for pool in self._pools.get("", ()) if matches(pool[0].node_selector, node)]
         for pool in (*self._pools.get(node.name, ()), *shared):
             counter_sets: defaultdict[str, Object] = defaultdict(dict)

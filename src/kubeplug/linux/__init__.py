@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kubeplug.linux.paths import is_control_node, locate, resolve
 
 __all__ = [
+    "Change",
     "Entry",
     "File",
     "NetInterface",
@@ -17,9 +18,11 @@ __all__ = [
     "as_text",
     "boot_id",
     "changes",
+    "detailed_changes",
     "is_control_node",
     "locate",
     "pci_functions",
+    "read_attribute",
     "resolve",
     "scan",
     "unless_absent",
@@ -28,8 +31,8 @@ __all__ = [
 if TYPE_CHECKING:
     from kubeplug.linux.boot import boot_id
     from kubeplug.linux.entries import Entry, NetInterface, PciFunction, RdmaDevice, UsbDevice
-    from kubeplug.linux.events import changes
-    from kubeplug.linux.reading import Unreadable, as_text, unless_absent
+    from kubeplug.linux.events import Change, changes, detailed_changes
+    from kubeplug.linux.reading import Unreadable, as_text, read_attribute, unless_absent
     from kubeplug.linux.sysfs import File, Sysfs, pci_functions, scan
 else:
 

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from kubeplug.system.hangs import unless_absent as unless_absent
+from kubeplug.system.hung_reads import unless_absent as unless_absent
 
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
@@ -42,6 +42,7 @@ def _read(path: str) -> bytes:
 
 
 def read_attribute(path: str) -> str:
+    """Reads as `Entry.read` does, by the path that this process opens."""
     return (unless_absent(_read, path) or b"").decode(errors="replace").replace("\0", "\ufffd").strip()
 
 

@@ -16,7 +16,7 @@ from kubeplug.linux.paths import locate, resolve
 from kubeplug.linux.reading import Unreadable, link_target, names_in, read_attribute, unless_absent
 from kubeplug.model.device import Note
 from kubeplug.model.text import name_some
-from kubeplug.system.hangs import around_hangs
+from kubeplug.system.hung_reads import around_hangs
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ NODE_TYPES = {"char": stat.S_IFCHR, "block": stat.S_IFBLK}
 _NUMBERED = {type: name for name, type in NODE_TYPES.items()}
 _STAND_IN = re.compile(r"(char|block) ([0-9]{1,4}):([0-9]{1,7})")
 _USB_DEVICE = re.compile(r"\d+-\d+(\.\d+)*|usb\d+")
-_PCI_FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-_OWNER = re.compile(rf".*/({_USB_DEVICE.pattern}|{_PCI_FUNCTION.pattern})/", re.DOTALL)
+PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_OWNER = re.compile(rf".*/({_USB_DEVICE.pattern}|{PCI_ADDRESS.pattern})/", re.DOTALL)
 _ENTRY_TYPES: dict[str, type[Entry]] = {"net": NetInterface, "infiniband": RdmaDevice}
 _RDMA_CLASSES = "infiniband_verbs", "infiniband_mad", "infiniband_cm"
 
@@ -100,7 +100,7 @@ class Sysfs:
     def pci_function(self, address: str) -> PciFunction | None:
         """Returns the function at an address such as `0000:81:00.0`, without listing the others."""
         address = address.lower()
-        entry = self.entry(f"/sys/bus/pci/devices/{address}") if _PCI_FUNCTION.fullmatch(address) else None
+        entry = self.entry(f"/sys/bus/pci/devices/{address}") if PCI_ADDRESS.fullmatch(address) else None
         return PciFunction(self, address, entry._opened_as, entry.path) if entry else None
 
     def iommu_group(self, number: int) -> list[PciFunction]:

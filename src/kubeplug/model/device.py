@@ -1,7 +1,7 @@
 """What a driver's `discover` and `changes` yield."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from typing import Literal, final
 
@@ -160,6 +160,14 @@ class Update:
     """Each is added, or replaces the one with its resource and ID."""
     gone: Sequence[tuple[str, str]] = ()
     """Pairs of a resource and an ID."""
+    notes: Sequence[Note] | None = None
+    """Replaces all of the driver's notes. None leaves them as they are. Only a discovery can be `incomplete`."""
+    offered: bool = False
+    """Whether the devices are as `SharingOptions.offer` gave them. If not, sharing or excluding prompts a discovery."""
+    source: object = field(default=None, compare=False, repr=False)
+    """The `Updater` that made it. Unless that is an attribute of the driver, the update only prompts a discovery."""
 
     def __post_init__(self) -> None:
         assign(self, devices=freeze_sequence(self.devices), gone=freeze_sequence(self.gone))
+        if self.notes is not None:
+            assign(self, notes=freeze_sequence(self.notes))

@@ -8,6 +8,8 @@ from kubeplug.model.names import DNS_LABEL
 
 RESOURCE_ATTRIBUTE = "resource"
 PARENT_ATTRIBUTE = "parent"
+CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
+"""Every DeviceClass is also an extended resource, under this prefix."""
 LONGEST_ATTRIBUTE_BYTES = 64
 
 _LONGEST_LABEL = 63

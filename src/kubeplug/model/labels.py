@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubeplug.model.device import Label
-from kubeplug.model.names import DNS_SUBDOMAIN, QUALIFIED_NAME
+from kubeplug.model.names import BAD_QUALIFIED_NAME, DNS_SUBDOMAIN, NO_DOMAIN, QUALIFIED_NAME
 from kubeplug.model.text import counted, name_some, printable
 
 MOST_BYTES = 65_536
@@ -28,11 +28,11 @@ def label_problem(label: Label) -> str | None:
         return f"its name is a {type(label.name).__name__}; give a str, as in 'example.com/npu.present'"
     domain, slash, name = label.name.partition("/")
     if not slash:
-        return "it has no domain; write it as 'example.com/name'"
+        return NO_DOMAIN
     if not DNS_SUBDOMAIN.fullmatch(domain):
         return "before the slash, use a DNS name in lower case, as in 'example.com'"
     if not QUALIFIED_NAME.fullmatch(name):
-        return "after the slash, use 1 to 63 letters, digits, '-', '_' or '.', with a letter or digit first and last"
+        return BAD_QUALIFIED_NAME
     if _RESERVED.fullmatch(domain) and not _FOR_FEATURES.fullmatch(domain):
         return f"Kubernetes reserves {domain!r}; use a domain of your own, or feature.node.kubernetes.io"
     if not isinstance(label.value, str | int):

@@ -8,6 +8,11 @@ DNS_SUBDOMAIN = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(\.{_LABEL})*")
 QUALIFIED_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 """What follows the slash in the name of a label, a taint or a resource. Match all three with `fullmatch`."""
 
+NO_DOMAIN = "it has no domain; write it as 'example.com/name'"
+BAD_QUALIFIED_NAME = (
+    "after the slash, use 1 to 63 letters, digits, '-', '_' or '.', with a letter or digit first and last"
+)
+
 RESOURCES_ANNOTATION = "kubeplug/resources"
 """On our Events: the resources of the devices that one tells of, with spaces between."""
 
@@ -39,9 +44,9 @@ def resource_name_problem(resource: str) -> str | None:
     """Checks an extended resource name, such as `example.com/fpga`."""
     domain, slash, name = resource.partition("/")
     if not slash:
-        problem: str | None = "it has no domain; write it as 'example.com/name'"
+        problem: str | None = NO_DOMAIN
     elif not QUALIFIED_NAME.fullmatch(name):
-        problem = "after the slash, use 1 to 63 letters, digits, '-', '_' or '.', with a letter or digit first and last"
+        problem = BAD_QUALIFIED_NAME
     else:
         problem = domain_problem(domain)
     return problem and f"{resource!r} is not a valid resource name: {problem}"

@@ -36,3 +36,9 @@ def truncated(text: str, most_bytes: int) -> str:
     if len(encoded) > most_bytes:
         return encoded[: most_bytes - len("...")].decode(errors="ignore") + "..."
     return encoded.decode()
+
+
+def excerpt(value: object, longest: int = 1000) -> str:
+    """Makes a value short and printable: a plugin's names and errors may be megabytes long, or not even text."""
+    text = str(value)
+    return printable(text[:longest]) + ("..." if len(text) > longest else "")

@@ -83,11 +83,6 @@ class Layout:
             else:
                 path.unlink(missing_ok=True)
 
-    def remove_dead_kubelet_socket(self) -> None:
-        with suppress(OSError):
-            if not _accepts(self.kubelet_socket):
-                self.kubelet_socket.unlink()
-
     def device_endpoint(self, name: str) -> Path:
         """The socket that a `Register` call names. As in the kubelet, a leading slash does not escape."""
         return _confined(f"{self.device_plugins}/{name}", self.device_plugins, name)

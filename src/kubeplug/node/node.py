@@ -14,6 +14,7 @@ from uuid import uuid4
 from kubeplug.cluster.api import Cluster
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.device_class import DeviceClass
+from kubeplug.model.dra_names import CLASS_RESOURCE_PREFIX
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some
 from kubeplug.node.context import Context
@@ -32,13 +33,14 @@ from kubeplug.node.manifests.claims import declared_selector
 from kubeplug.node.manifests.pod_like import ManifestsLike, PodLike, as_manifests, checked_claim, pod_manifests
 from kubeplug.node.manifests.sections import checked_object_name
 from kubeplug.node.objects import Manifests
-from kubeplug.node.pods import BY_CLASS, DEFAULT_NAMESPACE, ClaimSpec, Phase, Pod, PodError, PodSpec, Rejection
+from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, Phase, Pod, PodError, PodSpec, Rejection
 from kubeplug.node.releases import NEWEST, Timers, find_release
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.node.timeline import Call, Event, Timeline
 from kubeplug.scheduling.claims import Constraint, Request
 from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.system.locks import FileLock
+from kubeplug.system.sockets import remove_if_dead
 from kubeplug.system.tasks import OpenBlock, hold, move_on_after
 
 T = TypeVar("T")
@@ -124,7 +126,7 @@ class Node:
             await self.stop_kubelet()
         finally:
             if self._kubelet:
-                self.layout.remove_dead_kubelet_socket()
+                remove_if_dead(self.layout.kubelet_socket)
 
     def _claim_root(self) -> None:
         with self._starting():
@@ -236,11 +238,11 @@ class Node:
 
     def _prepare(self, manifests: Manifests) -> list[PodSpec]:
         """Keeps the objects that pods may name, unless a pod is refused. Returns the pods, complete and with names."""
-        library = self._control_plane.library.plus(manifests)
+        applied = self._control_plane.applied.plus(manifests)
         taken = {*self._pods, *(pod.key for pod in manifests.pods)}
         unused = (f"pod-{number}" for number in self._pod_numbers if f"pod-{number}" not in taken)
         pods = [
-            library.resolve(replace(pod, name=pod.name or next(unused), uid=pod.uid or str(uuid4())))
+            applied.resolve(replace(pod, name=pod.name or next(unused), uid=pod.uid or str(uuid4())))
             for pod in manifests.pods
         ]
         self._check_unique(pods)
@@ -263,9 +265,9 @@ class Node:
         return [self._pods[pod.key] for pod in pods]
 
     def _dra_selector(self, resource: str) -> Request | None:
-        if resource.startswith(BY_CLASS):
+        if resource.startswith(CLASS_RESOURCE_PREFIX):
             if self._context.release.serves_limits_by_class:
-                return Request(device_class=resource.removeprefix(BY_CLASS))
+                return Request(device_class=resource.removeprefix(CLASS_RESOURCE_PREFIX))
             self.timeline.warn(resource, f"gives no device on Kubernetes {self.kubelet_version}; use a claim")
             return None
         is_offered = self.slices.offers(resource) or resource in self.slices.classes.by_extended_resource
@@ -295,7 +297,10 @@ class Node:
             for resource, number in container.limits.items():
                 is_known = resource in self._context.resources or resource in self.slices.capacity
                 if number and not (
-                    is_known or resource in of_classes or resource.startswith(BY_CLASS) or self._dra_selector(resource)
+                    is_known
+                    or resource in of_classes
+                    or resource.startswith(CLASS_RESOURCE_PREFIX)
+                    or self._dra_selector(resource)
                 ):
                     raise KubeplugError(
                         f"no plugin has listed {resource}, so no scheduler would send the pod here; "

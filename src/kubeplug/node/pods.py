@@ -12,11 +12,9 @@ from kubeplug.model.frozen import EMPTY
 from kubeplug.model.text import name_some
 from kubeplug.scheduling.claims import Constraint, Request
 from kubeplug.scheduling.claims import OpaqueConfig as OpaqueConfig
+from kubeplug.scheduling.taints import EVICTED
 
 DEFAULT_NAMESPACE = "default"
-EVICTED = "DeletionByDeviceTaintManager"
-BY_CLASS = "deviceclass.resource.kubernetes.io/"
-"""With a DeviceClass's name after it, the resource by which limits ask for that class."""
 UNNAMED = ""
 """A pod's name for the claim that the node is to name."""
 

@@ -9,18 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubeplug.errors import describe
-from kubeplug.model.text import printable
-from kubeplug.system.latest import Latest
+from kubeplug.model.text import excerpt
+from kubeplug.system.latest import Signal
 from kubeplug.wire.client import Connection
 from kubeplug.wire.rpc import Reply, Request, RpcError, Unary
 
 KEPT = 2000
-
-
-def excerpt(value: object, longest: int = 1000) -> str:
-    """Makes a value short and printable: a plugin's names and errors may be megabytes long, or not even text."""
-    text = str(value)
-    return printable(text[:longest]) + ("..." if len(text) > longest else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +52,10 @@ class Timeline:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=KEPT)
         self.calls: deque[Call] = deque(maxlen=KEPT)
-        self.changes = Latest(0)
+        self.changes = Signal()
 
     def touch(self) -> None:
-        self.changes.set(self.changes.value + 1)
+        self.changes.fire()
 
     def note(self, subject: str, message: str, *, warning: bool = False) -> None:
         number = self.events[-1].number + 1 if self.events else 1

@@ -8,6 +8,7 @@ from kubeplug.model.device import Device, Health
 from kubeplug.plugin.holdings.account import Account
 from kubeplug.plugin.holdings.availability import Holding
 from kubeplug.plugin.holdings.cordons import Cordon
+from kubeplug.plugin.inventory.snapshot import DeviceKey
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,11 +29,12 @@ class DeviceCondition:
     cordon: Cordon | None = None
 
 
-def device_conditions(account: Account) -> Iterator[DeviceCondition]:
-    """Yields the devices that the kubelet is told of."""
+def device_conditions(account: Account, only: Collection[DeviceKey] | None = None) -> Iterator[DeviceCondition]:
+    """Yields the devices that the kubelet is told of. Of those on offer, it may yield `only` some."""
     for plugin, table in account.tables.items():
         withheld, cordons = account.withheld.get(plugin, {}), account.cordons_of(table)
-        for key, (offer, ids) in table.devices.items():
+        for key in table.devices if only is None else filter(table.devices.__contains__, only):
+            offer, ids = table.devices[key]
             device, waiting = offer.device, [withheld[id] for id in ids if id in withheld] if withheld else []
             taints = [taint.key for taint in device.taints if taint.effect != "None" and table.api is Api.DEVICE_PLUGIN]
             is_tainted = taints and device.health is Health.HEALTHY  # That API knows only health.

@@ -15,6 +15,8 @@ from kubeplug.model.text import name_some, printable, truncated
 from kubeplug.plugin.conditions import DeviceCondition, device_conditions
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.holdings.availability import why_withheld
+from kubeplug.plugin.holdings.offers import OfferChanges
+from kubeplug.plugin.inventory.snapshot import DeviceKey
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import TokenBucket
 from kubeplug.system.tasks import first_of
@@ -69,6 +71,11 @@ class EventReporter:
         self._reported: dict[_Device, str] = {}
         self._plugins: dict[_Device, str] = {}
         self._drivers: set[str] = set()
+        self._offer_changes = OfferChanges(self._account.tables)
+        self._unreported: list[DeviceKey] = []
+        """What the last look found changed. The rate limit may have held it back."""
+        self._is_independent = False
+        """Whether no device was withheld or cordoned at the last look."""
         self._reported_refusal: str | None = None
         self._limiters: defaultdict[str, TokenBucket] = defaultdict(
             lambda: TokenBucket(EVENT_BURST, self._timers.event)
@@ -92,8 +99,8 @@ class EventReporter:
 
     def _changes(self) -> dict[str, tuple[str, dict[_Device, str]]]:
         """Returns, by driver, the most urgent state that devices have come to, with those devices' messages."""
-        states = {}
-        for each in (each for each in device_conditions(self._account) if each.device):
+        states, only = {}, self._devices_to_look_at()
+        for each in (each for each in device_conditions(self._account, only) if each.device):
             states[device := (each.driver, each.resource, each.id)], self._plugins[device] = _state(each), each.plugin
             # How things stand at start is no change: a rollout to thousands of nodes must not repeat old news.
             self._reported.setdefault(device, _HEALTHY if each.driver in self._drivers else states[device][0])
@@ -103,15 +110,27 @@ class EventReporter:
 
         by_driver: defaultdict[str, defaultdict[str, dict[_Device, str]]] = defaultdict(lambda: defaultdict(dict))
         for device, reported in self._reported.items():
+            if only is not None and device[1:] not in only:
+                continue
             state, text = states.get(device, (_LOST, ""))
             if state != reported and self._is_standby(self._plugins[device]):
                 self._reported[device] = state
             elif state != reported:
                 by_driver[device[0]][state][device] = text
+                self._unreported.append(device[1:])
         return {
             driver: next((state, found[state]) for state in _REASONS if state in found)
             for driver, found in by_driver.items()
         }
+
+    def _devices_to_look_at(self) -> Collection[DeviceKey] | None:
+        """None means all, as while a device's state can change with another's."""
+        changed, unreported, self._unreported = self._offer_changes.take(), self._unreported, []
+        was_independent = self._is_independent
+        self._is_independent = not (self._account.withheld or self._account.cordons.all)
+        if changed is None or not (was_independent and self._is_independent):
+            return None
+        return dict.fromkeys([*unreported, *changed])
 
     async def _report_refusal(self) -> float | None:
         if not (refusal := self._refusal.value) or refusal == self._reported_refusal:

@@ -92,6 +92,10 @@ class KubeletPaths:
     def driver_recipe(self, driver: str) -> Path:
         return self.plugin_data(driver) / "driver.json"
 
+    def served_marker(self, driver: str) -> Path:
+        """Exists from when a DRA driver is first served until its retirement is over."""
+        return self.plugin_data(driver) / "served"
+
     def publisher_lock(self, driver: str) -> Path:
         return self.plugin_data(driver) / "publisher.lock"
 

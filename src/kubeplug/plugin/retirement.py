@@ -14,7 +14,7 @@ from kubeplug.errors import ConfigError
 from kubeplug.model.text import is_utf8
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.inventory.inventory import Inventory
-from kubeplug.system.faults import keep_trying
+from kubeplug.system.containment import keep_trying
 from kubeplug.system.files import (
     list_directory,
 )
@@ -96,7 +96,8 @@ class Retirement:
         paths = self._context.paths
         files = list_directory(paths.plugin_data(name))
         claims = list_directory(paths.claims_directory(name)) if paths.devices_lock(name).name in files else ()
-        return paths.publisher_lock(name).name in files or any(claim.endswith(".json") for claim in claims)
+        markers = paths.publisher_lock(name).name, paths.served_marker(name).name
+        return any(marker in files for marker in markers) or any(claim.endswith(".json") for claim in claims)
 
     def _retired(self, name: str) -> "RetiredDriver":
         from kubeplug.plugin.dra.retired import RetiredDriver

@@ -25,7 +25,7 @@ from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.retirement import Retirement
 from kubeplug.plugin.state import Phase, State
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.faults import keep_trying
+from kubeplug.system.containment import keep_trying
 from kubeplug.system.latest import Latest
 from kubeplug.system.tasks import OpenBlock, Spawn, background, hold, move_on_after
 

@@ -12,7 +12,7 @@ from kubeplug.model.quantity import format_quantity
 from kubeplug.model.text import name_some
 from kubeplug.scheduling.claims import Constraint, DeviceClaim, Request, Unschedulable
 from kubeplug.scheduling.devices import PublishedDevice
-from kubeplug.scheduling.options import Option, Survey, shortened
+from kubeplug.scheduling.options import Option, OptionFinder, shortened
 from kubeplug.scheduling.search import MOST_RESULTS, MOST_STEPS, Aborted, GaveUp, Rule, Search
 from kubeplug.scheduling.taints import written_out
 from kubeplug.scheduling.usage import Usage, Use, consumption
@@ -91,7 +91,7 @@ class _Allocator:
     ) -> None:
         self._claims, self._unusable_pools = claims, unusable_pools
         self._usage = Usage(devices, taken)
-        self._survey = Survey(devices, self._usage)
+        self._finder = OptionFinder(devices, self._usage)
         self._groups: list[list[Option]] = []
         self._rules = [Rule(each, index) for index, claim in enumerate(claims) for each in claim.constraints]
 
@@ -99,7 +99,7 @@ class _Allocator:
         for index, claim in enumerate(self._claims):
             groups: defaultdict[str, list[Option]] = defaultdict(list)
             for request in claim.requests:
-                groups[request.name.partition("/")[0]].append((yield from self._survey.option(request, index)))
+                groups[request.name.partition("/")[0]].append((yield from self._finder.option(request, index)))
                 yield
             self._refuse_at_once(index, list(groups.values()))
             self._groups += groups.values()

@@ -1,4 +1,4 @@
-"""What a claim asks for."""
+"""What a claim asks for, and what it has been given."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -134,3 +134,12 @@ def _configs(holder: Object) -> list[OpaqueConfig]:
         for each in holder.get("config", ())
         if "opaque" in each
     ]
+
+
+def results_of(claim: Object) -> list[Object]:
+    """The claim's allocation results, which are empty unless it is allocated."""
+    return list(claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()))
+
+
+def is_reserved_for(claim: Object, pod_uid: str) -> bool:
+    return any(consumer["uid"] == pod_uid for consumer in claim.get("status", {}).get("reservedFor", ()))

@@ -63,7 +63,7 @@ def published_devices(slices: Iterable[Object]) -> list[PublishedDevice]:
         driver, pool = current[0]["driver"], current[0]["pool"]["name"]
         if not _problem(current):
             sets = {found["name"]: found["counters"] for spec in current for found in spec.get("sharedCounters", ())}
-            devices += [PublishedDevice(driver, pool, body, sets) for s in current for body in s.get("devices", ())]
+            devices += [PublishedDevice(driver, pool, body, sets) for s in current for body in s.get("devices") or ()]
     return devices
 
 
@@ -76,5 +76,5 @@ def _problem(specs: list[Object]) -> str | None:
     pool, expected = f"the pool {specs[0]['driver']}/{specs[0]['pool']['name']}", specs[0]["pool"]["resourceSliceCount"]
     if len(specs) != expected:
         return f"{pool} has {len(specs)} of its {expected} slices"
-    names = Counter(body["name"] for spec in specs for body in spec.get("devices", ()))
+    names = Counter(body["name"] for spec in specs for body in spec.get("devices") or ())
     return next((f"{pool} has the device {name} twice" for name, count in names.items() if count > 1), None)

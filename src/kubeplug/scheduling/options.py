@@ -57,7 +57,7 @@ class Option:
         return [each for each in self.candidates if isinstance(each, Use)]
 
 
-class Survey:
+class OptionFinder:
     """Looks at every device for every request, and evaluates the same selectors on a device only once."""
 
     def __init__(self, devices: Sequence[PublishedDevice], usage: Usage) -> None:

@@ -9,6 +9,9 @@ from kubeplug.cluster.api import Object
 from kubeplug.scheduling.devices import DeviceKey, PublishedDevice
 
 REPELLING_EFFECTS = ("NoSchedule", "NoExecute")
+EFFECTS = (*REPELLING_EFFECTS, "None")
+EVICTED = "DeletionByDeviceTaintManager"
+"""The reason of a pod that a NoExecute taint on its device has ended."""
 
 
 def written_out(tolerations: Iterable[str | Mapping[str, Any]]) -> list[Object]:

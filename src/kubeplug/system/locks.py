@@ -11,8 +11,8 @@ from contextlib import asynccontextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
+from kubeplug.system.descriptors import close_on_fork
 from kubeplug.system.files import identity, is_absent, is_dead_mount, is_still_at, make_directories
-from kubeplug.system.forks import close_on_fork
 from kubeplug.system.ratelimit import Backoff
 
 

@@ -4,6 +4,8 @@ import asyncio
 import threading
 import time
 
+from kubeplug.system.ratelimit import TokenBucket
+
 SHARE = 0.1
 """Of one core, for each watch and for each driver's discovery."""
 
@@ -38,20 +40,21 @@ class Pace:
 
     def __init__(self) -> None:
         self._clock = asyncio.get_running_loop().time
-        self._paid_until = 0.0
+        self._cpu = TokenBucket(1, 1 / SHARE)
+        """A token is a second of CPU. How much debt goes free depends on the run, so `charge` allows for it."""
         self._due = 0.0
 
     def charge(self, cpu_seconds: float) -> None:
         now, price = self._clock(), cpu_seconds / SHARE
-        self._paid_until = max(self._paid_until, now) + price
+        self._cpu.take(cpu_seconds)
         credit = max(_FREE_SECONDS / SHARE, _FREE_RUNS * price)
-        self._due = min(self._paid_until - credit, max(self._due, now) + price)
+        self._due = min(now + self._cpu.delay() - credit, max(self._due, now) + price)
 
     async def rest(self) -> None:
         """Waits until the next run may start. Work that is seldom prompted never waits."""
         if (wait := self._due - self._clock()) > 0:
             await asyncio.sleep(wait)
-        if self._paid_until - self._clock() > _BUSY_SECONDS / SHARE:
-            patience = self._clock() + _LONGEST_GIVING_WAY
-            while (wait := min(_urgent_until, patience) - self._clock()) > 0:
+        if self._cpu.delay() > _BUSY_SECONDS / SHARE:
+            latest = self._clock() + _LONGEST_GIVING_WAY
+            while (wait := min(_urgent_until, latest) - self._clock()) > 0:
                 await asyncio.sleep(wait)

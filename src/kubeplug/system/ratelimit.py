@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
@@ -50,23 +51,38 @@ class ConcurrencyLimiter:
     """
 
     def __init__(self, limit: int, slow_after: float) -> None:
-        self._free = asyncio.Semaphore(limit)
+        self._free = limit
+        self._queues: tuple[deque[asyncio.Future[None]], ...] = deque(), deque()
         self._slow_after = slow_after
 
     @asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        def free() -> None:
-            if not timer.cancelled():
-                timer.cancel()
-                self._free.release()
+    async def slot(self, *, first: bool = False) -> AsyncIterator[None]:
+        """One that is `first` overtakes those that are not, even if they came in the same pass of the loop."""
 
-        await self._free.acquire()
-        timer = asyncio.get_running_loop().call_later(self._slow_after, free)
+        def free() -> None:
+            if not (timer and timer.cancelled()):
+                self._free += 1
+                self._admit()
+            if timer:
+                timer.cancel()
+
+        loop, timer = asyncio.get_running_loop(), None
+        self._queues[not first].append(admitted := loop.create_future())
+        loop.call_soon(self._admit)  # Not at once, or work that never waits would all run in one pass of the loop.
         try:
-            await asyncio.sleep(0)  # Work that never waits would otherwise all run in one pass of the loop.
+            await admitted
+            timer = loop.call_later(self._slow_after, free)
             yield
         finally:
-            free()
+            if admitted.done() and not admitted.cancelled():
+                free()
+
+    def _admit(self) -> None:
+        for queue in self._queues:
+            while queue and self._free:
+                if not (waiting := queue.popleft()).done():
+                    self._free -= 1
+                    waiting.set_result(None)
 
 
 class SingleFlight(Generic[T]):

@@ -20,6 +20,12 @@ async def finish(tasks: Collection[asyncio.Future[Any]]) -> None:
         raise interruption
 
 
+async def to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs it to its end even if the caller is cancelled. That cancellation is raised afterwards."""
+    await finish([task := asyncio.create_task(coroutine)])
+    return task.result()
+
+
 async def stop(*tasks: asyncio.Future[Any]) -> None:
     """Cancels `tasks`, waits for them, and discards their outcomes."""
     for task in tasks:
@@ -50,7 +56,11 @@ async def background(*coroutines: Coroutine[Any, Any, Any]) -> AsyncIterator[Spa
     running: set[asyncio.Task[Any]] = set()
 
     def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = group.create_task(coroutine)
+        try:
+            task = group.create_task(coroutine)
+        except RuntimeError:  # The block is ending. An error would take the place of its caller's cancellation.
+            coroutine.close()
+            (task := asyncio.create_task(forever())).cancel()
         running.add(task)
         task.add_done_callback(running.discard)
         return task

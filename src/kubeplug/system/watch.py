@@ -5,32 +5,27 @@ Every scan runs on a thread, and all the work is paced, so no directory can hold
 
 import asyncio
 import errno
-import fnmatch
 import logging
 import os
-import re
-import stat
 import threading
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping
+from contextlib import aclosing
 from itertools import islice
 from pathlib import Path
 
-from asyncinotify import Event, Inotify, Mask, Watch
+from asyncinotify import Inotify, Mask
 
 from kubeplug.system.files import Identity, identity
-from kubeplug.system.hangs import around_hangs
+from kubeplug.system.hung_reads import around_hangs
 from kubeplug.system.pacing import Pace, cpu_time
 from kubeplug.system.threads import in_daemon_thread
-from kubeplug.system.watch_plan import WatchPlan
+from kubeplug.system.watch_plan import MOST_DIRECTORIES, WatchPlan
+from kubeplug.system.watch_table import WatchTable, open_inotify
 
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.1
 
-_ENTRY_EVENTS = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB
-_SELF_EVENTS = Mask.MOVE_SELF | Mask.DELETE_SELF
 _CHANGES = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.MODIFY | Mask.ATTRIB | Mask.DELETE_SELF
 _LIMITS = {
     errno.EMFILE: "the sysctl fs.inotify.max_user_instances, or the limit on open files",
@@ -50,7 +45,14 @@ async def watch(paths: StrPath | Iterable[StrPath]) -> AsyncGenerator[None, None
     write to a matching file, or an entry that comes or goes in a matching directory. Links are followed.
     """
     patterns = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    watcher, pace, polled = _Watcher(patterns), Pace(), None
+    async with aclosing(changed_patterns(patterns)) as changes:
+        async for _ in changes:
+            yield
+
+
+async def changed_patterns(patterns: Iterable[str]) -> AsyncGenerator[set[str] | None, None]:
+    """As `watch`, and yields the patterns that have changed. None means any: at first, and after lost events."""
+    watcher, pace, polled = _Watcher(list(patterns)), Pace(), None
     try:
         while True:
             if watcher.is_outdated:
@@ -58,16 +60,17 @@ async def watch(paths: StrPath | Iterable[StrPath]) -> AsyncGenerator[None, None
                 try:
                     pace.charge(await in_daemon_thread(watcher.look, "kubeplug-watch"))
                 except RuntimeError:  # No thread is to be had, so anything may have happened.
-                    yield
+                    yield None
                     await asyncio.sleep(POLL_INTERVAL)
                     continue
-            if watcher.fingerprint is None:
+            if (marks := watcher.fingerprints) is None:
                 polled = None
-                yield
+                yield watcher.take_changed()
                 await watcher.wait(pace)
             else:
-                if polled != (polled := watcher.fingerprint):
-                    yield
+                if polled != marks:
+                    yield None if polled is None else {each for each in marks if marks[each] != polled[each]}
+                polled = marks
                 await asyncio.sleep(POLL_INTERVAL)
     finally:
         watcher.close()
@@ -92,125 +95,104 @@ def _warn_of_polling(patterns: list[str], error: OSError) -> None:
     )
 
 
-def _needs_own_watch(directory: str, name: StrPath) -> bool:
-    """Whether it is a file or a link. Sockets and device nodes, which come and go when time counts, are not."""
-    try:
-        mode = os.lstat(os.path.join(directory, name)).st_mode
-    except OSError:
-        return False
-    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
-
-
 class _Watcher:
     def __init__(self, patterns: list[str]) -> None:
-        self.is_outdated = True
-        """Whether `look` must run before `wait` can be trusted."""
-        self.fingerprint: frozenset[object] | None = None
-        """The state of the files at the last look, while inotify cannot be used."""
+        self.fingerprints: Mapping[str, frozenset[object]] | None = None
+        """The state of each pattern's files at the last look, while inotify cannot be used."""
         self._patterns = patterns
-        self._inotify: Inotify | None = None
-        self._names: dict[Watch, re.Pattern[str]] = {}
-        self._paths: dict[Watch, str] = {}
+        self._table: WatchTable | None = None
+        self._outdated: set[str] = set()
+        self._changed: set[str] | None = None
+        self._listed: dict[str, int] = {}
+        """How many directories each pattern's last plan has listed. They share one limit."""
         self._is_flooded = self._is_closed = False
         self._looking = threading.Lock()
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether `look` must run before `wait` can be trusted."""
+        return bool(self._outdated) or self._is_flooded or self._table is None
+
+    def take_changed(self) -> set[str] | None:
+        changed, self._changed = self._changed, set(self._outdated)  # What slips by until the next look counts then.
+        return changed
+
     def look(self) -> float:
-        """Watches what the patterns need now, or else takes a fingerprint. Blocks, and returns its CPU time."""
+        """Watches what the outdated patterns need now, or else takes fingerprints. Blocks, and returns its CPU time."""
         started = cpu_time()
         with self._looking:
-            plan = WatchPlan.around_hangs(self._patterns)
+            if self._is_flooded:
+                self._drop_watches()
+            plans = self._plan(self._outdated if self._table else self._patterns)
             try:
-                self._arm(plan)
-                self.fingerprint = None
+                self._arm(plans)
+                self.fingerprints = None
             except OSError as error:
                 self._drop_watches()
-                if self.fingerprint is None:
+                if self.fingerprints is None:
                     _warn_of_polling(self._patterns, error)
-                self.fingerprint = around_hangs(plan.fingerprint)
+                plans |= self._plan([each for each in self._patterns if each not in plans])
+                self.fingerprints = around_hangs(lambda: {each: plan.fingerprint() for each, plan in plans.items()})
         if self._is_closed:
             self.close()
         return cpu_time() - started
 
-    def _arm(self, plan: WatchPlan) -> None:
-        """Applies the plan, and stays outdated unless a second look agrees with it, so that nothing slips by."""
-        if plan.error:
-            raise plan.error
-        if self._is_flooded:
-            self._drop_watches()
-        self._inotify = self._inotify or Inotify(cache_size=16, sync_timeout=0)
-        self._apply(plan, self._inotify)
-        second = WatchPlan.around_hangs(self._patterns)
-        if second.error:
-            raise second.error
-        self.is_outdated = not plan.covers(second)
+    def _plan(self, patterns: Collection[str]) -> dict[str, WatchPlan]:
+        """Makes plans that leave out, as their `error`, a path that does not answer."""
 
-    def _apply(self, plan: WatchPlan, inotify: Inotify) -> None:
-        masks = dict.fromkeys(plan.ancestors, _SELF_EVENTS)
-        masks |= dict.fromkeys(plan.entries, _SELF_EVENTS | _ENTRY_EVENTS)
-        masks |= dict.fromkeys(plan.files, Mask.CLOSE_WRITE)
-        names: defaultdict[Watch, set[str]] = defaultdict(set)
-        self._paths.clear()
-        for path, mask in masks.items():
-            try:
-                # Two paths can be one directory, so masks add up.
-                added = inotify.add_watch(path, mask | Mask.MASK_ADD)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except PermissionError:
-                if path in plan.entries:
-                    raise
-            else:
-                self._paths[added] = path
-                names[added].update(plan.entries.get(path, ()))
-        for stale in self._names.keys() - names.keys():
-            with suppress(OSError):  # The kernel has dropped it along with its file.
-                inotify.rm_watch(stale)
-        self._names = {
-            each: re.compile("|".join(map(fnmatch.translate, sorted(globs))) or "(?!)") for each, globs in names.items()
-        }
+        def make() -> dict[str, WatchPlan]:
+            plans, left = {}, MOST_DIRECTORIES - sum(self._listed.values())
+            left += sum(self._listed.get(pattern, 0) for pattern in set(patterns))
+            for pattern in sorted(set(patterns)):
+                plan = plans[pattern] = WatchPlan([pattern], left)
+                left -= plan.listed
+            return plans
+
+        plans = around_hangs(make) if patterns else {}
+        self._listed |= {pattern: plan.listed for pattern, plan in plans.items()}
+        return plans
+
+    def _arm(self, plans: dict[str, WatchPlan]) -> None:
+        """Applies the plans. One with new directories stays outdated unless a second agrees, so nothing slips by."""
+        _raise_first_error(plans.values())
+        self._table = self._table or WatchTable()
+        second = self._plan(self._table.apply(plans))
+        _raise_first_error(second.values())
+        self._outdated = {pattern for pattern, plan in second.items() if not plans[pattern].covers(plan)}
+        self._outdated |= self._table.missed
 
     async def wait(self, pace: Pace) -> None:
         """Consumes the events until one matters. It does not wait for any while the watches are outdated."""
-        assert self._inotify
+        assert self._table
         while True:
             if not self.is_outdated:
-                await _readable(self._inotify.fd)
+                await _readable(self._table.inotify.fd)
             await pace.rest()
-            if await self._drain(self._inotify, pace) or self.is_outdated:
+            await self._drain(self._table, pace)
+            if self._changed != set() or self.is_outdated:
                 return
 
-    async def _drain(self, inotify: Inotify, pace: Pace) -> bool:
-        matters = False
+    async def _drain(self, table: WatchTable, pace: Pace) -> None:
         for _ in range(_MOST_EVENTS // _EVENTS_AT_ONCE):
             started = cpu_time()
-            verdicts = [self._matters(event) for event in islice(inotify, _EVENTS_AT_ONCE)]
+            events = list(islice(table.inotify, _EVENTS_AT_ONCE))
+            for event in events:
+                self._is_flooded |= Mask.Q_OVERFLOW in event.mask
+                patterns, reshapes = table.concerned(event)
+                if self._changed is not None:
+                    self._changed |= patterns
+                if reshapes:
+                    self._outdated |= patterns
             pace.charge(cpu_time() - started)
-            matters = matters or any(verdicts)
-            if len(verdicts) < _EVENTS_AT_ONCE:
-                return matters
+            if len(events) < _EVENTS_AT_ONCE:
+                return
             await asyncio.sleep(0)
-        self._is_flooded = self.is_outdated = True
-        return True
-
-    def _matters(self, event: Event) -> bool:
-        if event.watch is None or event.watch not in self._names:
-            matters = reshapes = Mask.Q_OVERFLOW in event.mask
-        elif event.name is None:
-            matters = reshapes = Mask.ATTRIB not in event.mask
-        else:
-            matters = self._names[event.watch].match(event.name.name) is not None
-            reshapes = (
-                matters
-                and not self.is_outdated
-                and (Mask.ISDIR in event.mask or _needs_own_watch(self._paths[event.watch], event.name))
-            )
-        self.is_outdated |= reshapes
-        return matters
+        self._is_flooded = True
 
     def _drop_watches(self) -> None:
-        if self._inotify:
-            self._inotify.close()
-        self._inotify, self._names, self._is_flooded = None, {}, False
+        if self._table:
+            self._table.inotify.close()
+        self._table, self._changed, self._is_flooded = None, None, False
 
     def close(self) -> None:
         """Leaves it to a look that is still running."""
@@ -218,6 +200,12 @@ class _Watcher:
         if self._looking.acquire(blocking=False):
             self._drop_watches()
             self._looking.release()
+
+
+def _raise_first_error(plans: Iterable[WatchPlan]) -> None:
+    for plan in plans:
+        if plan.error:
+            raise plan.error
 
 
 async def _readable(descriptor: int) -> None:
@@ -249,7 +237,7 @@ class ChangedFiles:
                 return set(map(str, names))
         self.close()
         try:
-            self._inotify, self._watched = Inotify(sync_timeout=0), present
+            self._inotify, self._watched = open_inotify(), present
             self._inotify.add_watch(self._directory, _CHANGES)
         except OSError:
             self.close()

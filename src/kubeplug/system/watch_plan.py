@@ -7,36 +7,39 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from glob import escape
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from kubeplug.system.hangs import around_hangs, unless_absent
+from kubeplug.system.hung_reads import unless_absent
 
 T = TypeVar("T")
 
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 _MOST_LINKS = 8  # Ends loops of symbolic links.
-_MOST_DIRECTORIES = 20_000  # Wildcards over links that lead back would otherwise multiply at each level.
+MOST_DIRECTORIES = 20_000  # Wildcards over links that lead back would otherwise multiply at each level.
+
+
+class FileIdentity(NamedTuple):
+    path: str
+    device: int
+    inode: int
 
 
 class WatchPlan:
     """What must be watched to notice any change to some globs, as found by one look at the file system."""
 
-    @classmethod
-    def around_hangs(cls, patterns: Iterable[str]) -> "WatchPlan":
-        """Makes a plan that leaves out, as its `error`, a path that does not answer."""
-        return around_hangs(lambda: cls(patterns))
-
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(self, patterns: Iterable[str], most_directories: int = MOST_DIRECTORIES) -> None:
         self.entries: defaultdict[str, set[str]] = defaultdict(set)
         """Directories, with globs of the names that matter in each."""
-        self.files: set[str] = set()
+        self.files: set[FileIdentity] = set()
         """Regular files, whose content matters."""
         self.ancestors: set[str] = set()
         """Directories that matter only if they are moved. Watching inside them would wake us for nothing."""
         self.error: OSError | None = None
         """Why something could not be read, so that the plan may lack what is below it."""
         self._found: set[str] = set()
-        self._directories_left = _MOST_DIRECTORIES
+        self.listed = 0
+        """How many directories it has listed."""
+        self._most_directories = most_directories
         self._watched_inside: set[str] = set()
         self._followed: set[tuple[str, ...]] = set()
         for pattern in patterns:
@@ -49,12 +52,12 @@ class WatchPlan:
 
     def fingerprint(self) -> frozenset[tuple[object, ...]]:
         """Differs after a change, for use where there are no events."""
-        marks = set()
+        marks, files = set(), {file.path for file in self.files}
         for path in self._found:
             if not (status := self._read(os.lstat, path)):
                 continue
             # A terminal's times move with its traffic, so only a plain file's count.
-            written = (status.st_mtime_ns, status.st_size) if path in self.files else None
+            written = (status.st_mtime_ns, status.st_size) if path in files else None
             marks.add((path, status.st_ino, status.st_rdev, status.st_mode, written))
         return frozenset(marks)
 
@@ -62,8 +65,9 @@ class WatchPlan:
         part, rest = parts[0], parts[1:]
         self.ancestors.add(directory)
         paths = [f"{directory.rstrip('/')}/{name}" for name in self._matching(directory, part)]
-        children = {path: kind for path in paths if (kind := self._kind(path))}
-        if not rest or _WILDCARD.search(part) or stat.S_IFDIR not in children.values():
+        statuses = {path: status for path in paths if (status := self._read(os.lstat, path))}
+        children = {path: stat.S_IFMT(status.st_mode) for path, status in statuses.items()}
+        if not rest or WILDCARD.search(part) or stat.S_IFDIR not in children.values():
             self._watch_inside(directory, part)
         for child, kind in children.items():
             if kind == stat.S_IFLNK:
@@ -74,7 +78,7 @@ class WatchPlan:
                 self._watch_inside(child, "*")
                 self._found.update(os.path.join(child, name) for name in self._matching(child, "*"))
             elif kind == stat.S_IFREG:
-                self.files.add(child)
+                self.files.add(FileIdentity(child, statuses[child].st_dev, statuses[child].st_ino))
             if not rest:
                 self._found.add(child)
 
@@ -101,15 +105,12 @@ class WatchPlan:
             self._descend("/", (*_split(escape(target)), *rest) if name else rest or ("*",), links_left - 1)
 
     def _matching(self, directory: str, pattern: str) -> list[str]:
-        if not _WILDCARD.search(pattern):
+        if not WILDCARD.search(pattern):
             return [pattern]
-        if not self._directories_left:
+        if self.listed >= self._most_directories:
             return []
-        self._directories_left -= 1
+        self.listed += 1
         return fnmatch.filter(self._read(os.listdir, directory) or (), pattern)
-
-    def _kind(self, path: str) -> int:
-        return stat.S_IFMT(status.st_mode) if (status := self._read(os.lstat, path)) else 0
 
     def _read(self, function: Callable[[str], T], path: str) -> T | None:
         try:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from kubeplug.config.document import BRIEF_PATIENCE, read_closed_document, read_document
+from kubeplug.config.document import BRIEF_WAIT, read_closed_document, read_document
 from kubeplug.config.named import DEFAULT_LABEL, NamedConfigs
 from kubeplug.config.settings import Flags, find_config, read_run_defaults
 from kubeplug.daemon.logs import LEVELS
@@ -38,6 +38,11 @@ class _Whole(click.types.StringParamType):
         return [rv]
 
 
+def host_root_option(command: Command) -> Command:
+    text = "Where the host's /dev and /sys are seen."
+    return option("--host-root", type=PATH, metavar="DIR", default="/", help=text)(command)
+
+
 def config_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that choose the drivers, and passes them as the argument `flags`."""
 
@@ -60,7 +65,7 @@ def config_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @option("--domain", also="DOMAIN", help="The host devices' resources are DOMAIN/NAME.  [default: devic.es]")
     @option("--api", type=click.Choice([api.value for api in Api]), help="[default: device-plugin]")
-    @option("--host-root", type=PATH, metavar="DIR", default="/", help="Where the host's /dev and /sys are seen.")
+    @host_root_option
     @click.version_option(package_name="kubeplug", message="kubeplug %(version)s", hidden=True)
     @functools.wraps(command)
     def with_flags(
@@ -86,7 +91,7 @@ def config_options(command: Callable[..., None]) -> Callable[..., None]:
             signal.signal(signal.SIGHUP, lambda *_: None)  # It would end the process while that waits for the file.
             if config and not os.path.isfile(config) and os.path.exists(config) and not config.samefile(os.devnull):
                 flags = replace(flags, piped_config=read_document(config))
-            others |= defaults_from_file(flags, BRIEF_PATIENCE if others.get("keep_last_good_config") else math.inf)
+            others |= defaults_from_file(flags, BRIEF_WAIT if others.get("keep_last_good_config") else math.inf)
         command(flags=flags, **others)
 
     return with_flags
@@ -123,7 +128,7 @@ def named_configs(options: Mapping[str, Any]) -> NamedConfigs | None:
     return NamedConfigs(options["config_directory"], options["config_label"], options["default_config"], fallbacks)
 
 
-def defaults_from_file(flags: Flags, patience: float = BRIEF_PATIENCE) -> dict[str, Any]:
+def defaults_from_file(flags: Flags, patience: float = BRIEF_WAIT) -> dict[str, Any]:
     """The file's values for those of the command's options that no flag or variable has set."""
     context = click.get_current_context()
     with suppress(ConfigError):  # Loading the settings reports it, once the log has its format.
@@ -146,6 +151,10 @@ def log_level_option(default: str) -> Callable[[Command], Command]:
         default=default,
         show_default=True,
     )
+
+
+def log_format_option(command: Command) -> Command:
+    return option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)(command)
 
 
 def output_option(command: Command) -> Command:

@@ -25,6 +25,7 @@ class Machine:
     """A directory to give a driver as its `host_root`. Plain files stand for nodes, so it needs no privileges.
 
     Paths are the host's. Links are followed as the host would, so nothing is written outside `root`.
+    A `device` is a PCI address, a USB port, the name of an interface or an RDMA device, or a directory under /sys.
     """
 
     def __init__(self, root: str | os.PathLike[str]) -> None:

@@ -13,7 +13,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.node.layout import Layout
 from kubeplug.plugin.deviceplugin.service import container_edits
 from kubeplug.system.files import PinnedFile
-from kubeplug.system.latest import Latest
+from kubeplug.system.latest import Latest, Signal
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of, stop
 from kubeplug.wire import methods
@@ -58,6 +58,14 @@ class StubPlugin:
         endpoint: str | None = None,
         reconnect: bool = False,
     ) -> None:
+        """`respond` makes the edits for a list of IDs, or None for an answer with no container.
+
+        `prefer` answers GetPreferredAllocation from the available IDs, the required IDs and the size.
+        `pre_start` asks for PreStartContainer, and `registry` registers through the plugin manager.
+        `socket` fixes the socket's name, which is otherwise new at each start.
+        `plugin_type`, `version` and `endpoint` are what it claims when it registers.
+        `reconnect` registers again whenever its connection ends, as a sound plugin does.
+        """
         self.resource, self.respond, self.prefer, self.pre_start = resource, respond, prefer, pre_start
         self.plugin_type, self.version, self.endpoint = plugin_type, version, endpoint
         self.socket: Path | None = None
@@ -66,7 +74,7 @@ class StubPlugin:
         self._devices: Latest[tuple[StubDevice, ...]] = Latest(())
         self._hanging: Latest[frozenset[str]] = Latest(frozenset())
         self._failing: dict[str, str] = {}
-        self._stream_generation = Latest(0)
+        self._stream_generation = Signal()
         self._requests: list[tuple[str, Any]] = []
         self._routes = self._make_routes()
         self._listening = AsyncExitStack()
@@ -111,7 +119,7 @@ class StubPlugin:
 
     def end_streams(self) -> None:
         """Ends `ListAndWatch` cleanly, and keeps serving."""
-        self._stream_generation.set(self._stream_generation.value + 1)
+        self._stream_generation.fire()
 
     def requests(self, method: str) -> list[Any]:
         """The protobuf requests that `method` has received, oldest first."""

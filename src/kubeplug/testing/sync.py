@@ -15,13 +15,13 @@ from kubeplug.model.device import Health
 from kubeplug.model.grant import Claim
 from kubeplug.model.labels import join_labels
 from kubeplug.node import Node, Pod
-from kubeplug.node.controlplane.scheduler import is_reserved_for
 from kubeplug.node.layout import short_temporary_directory
 from kubeplug.node.node import TIMEOUT
 from kubeplug.node.readiness import is_driver_ready, listing_endpoint
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import Serving, serve_drivers
 from kubeplug.plugin.state import Phase
+from kubeplug.scheduling.claims import is_reserved_for
 from kubeplug.system.tasks import OpenBlock, hold, move_on_after
 from kubeplug.testing.loop import LoopThread
 from kubeplug.testing.stub import Devices, StubPlugin

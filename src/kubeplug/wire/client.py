@@ -15,14 +15,14 @@ from h2.exceptions import H2Error
 from kubeplug.errors import describe
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of
-from kubeplug.wire.link import Link, limit_message_size
+from kubeplug.wire.link import Http2Link, limit_message_size
 from kubeplug.wire.rpc import Method, Reply, Request, RpcError, Status, Streaming, Unary, check_socket_path
 
 
 class _SingleUseChannel(Channel):
     """grpclib redials unasked, which could reach a different process behind the same path."""
 
-    def __init__(self, link: Link, authority: str) -> None:
+    def __init__(self, link: Http2Link, authority: str) -> None:
         super().__init__()
         self._link = link
         self._authority = authority
@@ -36,7 +36,7 @@ class _SingleUseChannel(Channel):
 class Connection:
     """Made by `dial`. Calls may overlap, and every failure is an `RpcError`."""
 
-    def __init__(self, link: Link, authority: str) -> None:
+    def __init__(self, link: Http2Link, authority: str) -> None:
         self._link = link
         self._channel = _SingleUseChannel(link, authority)
 
@@ -124,7 +124,7 @@ async def dial(path: Path, *, wait: float = 0, authority: str = "localhost") -> 
     Some servers reject a socket path as `:authority`, hence `localhost`, which the kubelet sends too.
     """
     check_socket_path(path)
-    link = await Link(Handler(), client_side=True).attach(await _connect(path, wait))
+    link = await Http2Link(Handler(), client_side=True).attach(await _connect(path, wait))
     try:
         yield Connection(link, authority)
     finally:

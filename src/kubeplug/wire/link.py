@@ -8,7 +8,7 @@ from grpclib.config import Configuration
 from grpclib.protocol import AbstractHandler, H2Protocol
 from h2.config import H2Configuration
 
-from kubeplug.system.forks import close_on_fork
+from kubeplug.system.descriptors import close_on_fork
 from kubeplug.system.tasks import finish
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError, Status
 
@@ -16,7 +16,7 @@ from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, RpcError, Status
 _CONFIG = Configuration(_keepalive_time=None).__for_client__()
 
 
-class Link(H2Protocol):
+class Http2Link(H2Protocol):
     def __init__(self, handler: AbstractHandler, *, client_side: bool) -> None:
         h2_config = H2Configuration(
             client_side=client_side,

@@ -20,13 +20,12 @@ from h2.exceptions import H2Error
 
 from kubeplug.errors import describe
 from kubeplug.model.text import printable
-from kubeplug.system.accepting import Acceptor
-from kubeplug.system.descriptors import descriptor_share
+from kubeplug.system.descriptors import close_on_fork, descriptor_share
 from kubeplug.system.files import KnownFile
-from kubeplug.system.forks import close_on_fork
 from kubeplug.system.latest import Latest
+from kubeplug.system.sockets import Acceptor
 from kubeplug.system.tasks import finish
-from kubeplug.wire.link import Link, limit_message_size
+from kubeplug.wire.link import Http2Link, limit_message_size
 from kubeplug.wire.rpc import Method, Reply, Request, RpcError, Status, Streaming, Unary, check_socket_path
 
 log = logging.getLogger(__name__)
@@ -165,7 +164,7 @@ class Server:
 
     async def _converse(self, connected: socket.socket) -> None:
         calls = _Calls(self._mapping, ProtoCodec(), None, _DispatchServerEvents())
-        link = await Link(calls, client_side=False).attach(connected)
+        link = await Http2Link(calls, client_side=False).attach(connected)
         self._calls[connected] = calls
         try:
             await asyncio.wait([link.lost])

@@ -79,6 +79,11 @@ def test_a_wedge_of_format_1_opens_and_ends_with_its_boot(machine, tmp_path, cap
         (tmp_path / f"wedged/{ADDRESS}.json").write_text(json.dumps(content))
         assert problem(CardWatch(machine.root, tmp_path), machine) == expected
     assert "is damaged" in caplog.text
+    (path := tmp_path / f"wedged/{ADDRESS}.json").write_text(
+        json.dumps(stored | {"boot": linux.boot_id(), "card": "\0"})
+    )
+    assert problem(CardWatch(machine.root, tmp_path), machine) is None
+    assert not path.exists()
 
 
 def test_a_card_off_the_bus_is_told_from_a_virtual_function_and_from_one_that_sleeps(machine):

@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from kubeplug import Api
+from kubeplug import Api, linux
 from kubeplug.linux import events
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
@@ -16,18 +16,9 @@ from tests.drivers.host.machine import resource
 from tests.support.kubelet import Kubelet
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.racy
+pytestmark = [pytest.mark.racy, pytest.mark.usefixtures("kernel")]
 
 NAME = "test.io/x"
-
-
-@pytest.fixture(autouse=True)
-def kernel(monkeypatch):
-    """The sending end of what the driver takes for the kernel's socket."""
-    sender, receiver = socket.socketpair(type=socket.SOCK_DGRAM)
-    with sender, receiver:
-        monkeypatch.setattr(events, "open_uevents", lambda: receiver)
-        yield sender
 
 
 @asynccontextmanager
@@ -114,3 +105,21 @@ async def test_files_are_still_watched_where_netlink_is_forbidden(machine, monke
         machine.plug("1-1")
         await anext(changes)
     assert "cannot hear the kernel's uevents" in caplog.text
+
+
+async def test_lost_uevents_mean_that_anything_has_changed(machine, kernel, monkeypatch):
+    def overflow(*_):
+        monkeypatch.setattr(socket.socket, "recv", recv)
+        raise OSError(errno.ENOBUFS, "No buffer space available")
+
+    recv, uevent = socket.socket.recv, b"add@/devices/x\0ACTION=add\0DEVPATH=/devices/x\0SUBSYSTEM=usb\0"
+    async with aclosing(linux.detailed_changes(machine.root, subsystems=["usb"])) as changes, asyncio.timeout(20):
+        assert await anext(changes) is None
+        kernel.send(uevent)
+        assert await anext(changes) == {linux.Change(path="/sys/devices/x", subsystem="usb", action="add")}
+        listener = events.open_uevents()
+        monkeypatch.setattr(
+            socket.socket, "recv", lambda own, *rest: (overflow if own is listener else recv)(own, *rest)
+        )
+        kernel.send(uevent)
+        assert await anext(changes) is None

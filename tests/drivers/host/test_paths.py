@@ -175,7 +175,7 @@ def test_a_path_has_the_attributes_of_the_hardware_behind_it(machine, monkeypatc
 
 
 def test_one_resources_matches_leave_the_others_room_within_the_total_of_ids(machine, monkeypatch):
-    monkeypatch.setattr("kubeplug.drivers.host.driver.MOST_IDS", 100)
+    monkeypatch.setattr("kubeplug.drivers.host.scanner.MOST_IDS", 100)
     machine.touch("/dev/fuse", *(f"/dev/tty{number}" for number in range(30)))
     ports, fuse = resource("{count: 10, paths: /dev/tty*}"), resource("{count: 25, paths: /dev/fuse}", name="fuse")
     scan = Scan(machine.driver(f"[{ports}, {fuse}]"))

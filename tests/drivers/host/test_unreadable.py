@@ -12,7 +12,7 @@ from kubeplug import ConfigError, Device, Health, Note
 from kubeplug.drivers.host import globs
 from kubeplug.drivers.host.catalog import list_hardware
 from kubeplug.plugin.inventory.inventory import run_inventory
-from kubeplug.system import hangs
+from kubeplug.system import hung_reads
 from tests.drivers.host.machine import Scan, resource
 from tests.support.clock import pass_time
 from tests.support.drivers import RESOURCE, Scripted, card
@@ -141,7 +141,7 @@ async def test_a_stick_that_is_unplugged_beside_an_unreadable_one_goes_and_each_
 @pytest.mark.racy
 @pytest.mark.parametrize("dead", ["/mnt/nfs", "/mnt/nfs/"], ids=["its root too", "only what is in it"])
 async def test_a_dead_mount_takes_few_threads_and_other_hot_plugs_are_seen(machine, breaking, monkeypatch, dead):
-    monkeypatch.setattr(hangs, "STUCK_AFTER", 0.2)
+    monkeypatch.setattr(hung_reads, "STUCK_AFTER", 0.2)
     machine.touch("/dev/tty0", *(paths := [f"/mnt/nfs/{number}" for number in range(30)]))
     data = resource(*(f"{{paths: {{path: {path}, type: Mount}}}}" for path in paths), name="data")
     driver, answer, calls = machine.driver(f"[{data}, {resource('{paths: /dev/tty*}')}]"), threading.Event(), []
@@ -206,7 +206,7 @@ def test_an_iommu_group_stays_with_a_resource_that_cannot_read_its_function(mach
 @pytest.mark.parametrize(("path", "lost"), [("/1-2/serial", "/dev/ttyUSB2"), ("/cards/first", "/dev/cards/first/x")])
 def test_a_read_that_hangs_costs_one_device_until_it_returns(driver, breaking, monkeypatch, path, lost):
     before, answer, calls = nodes(Scan(driver).devices), threading.Event(), []
-    monkeypatch.setattr(hangs, "STUCK_AFTER", 0.2)
+    monkeypatch.setattr(hung_reads, "STUCK_AFTER", 0.2)
     try:
         with breaking(path, lambda: (calls.append(path), answer.wait(20))):
             until(lambda: nodes(Scan(driver).devices) == [each for each in before if each != lost])

@@ -251,6 +251,13 @@ def test_stored_state_is_read(configure, smi, tmp_path, state, restored):
     assert smi[G0] == restored
 
 
+def test_default_stands_in_for_a_damaged_note(configure, smi, tmp_path):
+    smi[G0] = "Long"
+    (tmp_path / "intervals.json").write_bytes(b'{"a":' + b"[" * 100_000)
+    configure().release(Grant(devices=[Device(id=G0, resource="nvidia.com/gpu")], state={}, directory=tmp_path))
+    assert smi[G0] == "Default"
+
+
 @pytest.mark.parametrize(
     ("id", "given", "reason"),
     [

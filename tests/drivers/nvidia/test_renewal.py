@@ -1,12 +1,14 @@
 """A spec that no longer fits the node is renewed or named, and a device that cannot be granted is not offered."""
 
 import json
+import os
 import subprocess
 
 import pytest
 
 from kubeplug import Api, Device, Health
 from kubeplug.drivers.nvidia.cdi.ctk import Ctk
+from kubeplug.drivers.nvidia.cdi.specs import Inspection, parse_spec
 from kubeplug.drivers.nvidia.cdi.toolkit import ContainerToolkit
 from kubeplug.drivers.nvidia.installation.files import HostFiles
 from kubeplug.drivers.nvidia.options import Flags
@@ -253,3 +255,18 @@ def test_the_listing_shows_what_a_pod_gets_and_writes_nothing(machine, plugin, s
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [text for text in (*shown, *hidden) if text in output] == shown
     assert not (machine.root / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ({"path": "/\0"}, None),
+        ({"path": "/dev/null", "major": 2**64}, "it has other device numbers for /dev/null than the kernel has now"),
+    ],
+)
+def test_a_spec_with_values_that_no_kernel_takes_is_judged(tmp_path, monkeypatch, node, reason):
+    written = {"kind": "nvidia.com/gpu", "devices": [{"name": "0", "containerEdits": {"deviceNodes": [node]}}]}
+    host = HostFiles(tmp_path, Flags())
+    if reason:
+        monkeypatch.setattr(HostFiles, "status_of", staticmethod(os.stat))  # Only root can make a device node.
+    assert Inspection(host).outdated(parse_spec(tmp_path / "nvidia.yaml", json.dumps(written).encode()), "0") == reason

@@ -71,7 +71,10 @@ def test_an_unchanged_node_writes_nothing(scan, tmp_path):
         assert path.stat().st_ino == inode
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff", b'{"version":2,"functions":{}}', b"[" * 100_000], ids=len)
+NAMELESS = b'{"version":1,"functions":{"0000:41:10.0":{"identity":"a","rdma":{"names":[],"nodes":[]}}}}'
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff", b'{"version":2,"functions":{}}', b"[" * 100_000, NAMELESS], ids=len)
 def test_a_damaged_file_costs_a_warning(scan, tmp_path, caplog, content):
     (tmp_path / "state/functions.json").write_bytes(content)
     assert scan().only.resource == "intel.com/ib"

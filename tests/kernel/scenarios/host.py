@@ -80,7 +80,7 @@ async def replug(kubelet):
 
 async def rebind(kubelet, inventory):
     def addresses():
-        return next(device for device in inventory.snapshot.value.devices if device.resource == CARD).edits.env
+        return {device.id: device.edits.env for device in inventory.snapshot.value.devices if device.resource == CARD}
 
     async def change(step, action, address, noticed):
         nodes = sorted(os.listdir("/dev/vfio"))

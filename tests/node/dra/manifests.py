@@ -1,4 +1,4 @@
-"""Small manifests that both the embedded node and Kubernetes 1.34 take."""
+"""Small manifests that both the embedded node and Kubernetes from 1.34 take."""
 
 from kubeplug.node import Role
 from tests.support import sides

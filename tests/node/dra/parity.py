@@ -1,12 +1,16 @@
-"""DRA scenarios that must come out the same on the embedded node and on kubelet 1.34."""
+"""DRA scenarios that must come out the same on the embedded node and on a real kubelet of the same release."""
+
+import asyncio
 
 from kubeplug.node import Role
 from kubeplug.wire import methods
 from kubeplug.wire.proto import podresources_pb2 as pb
 from tests.node.dra import manifests
-from tests.node.dra.stub import BETA, HEALTH_V1, POOL, V1, DraStub
+from tests.node.dra.stub import BETA, HEALTH_ALPHA, HEALTH_V1, POOL, V1, DraStub
 from tests.node.parity_stage import play
 from tests.support import sides
+
+SHARE_ID = "5f0c5d0e-7a56-4c2b-9d55-3f1e6b1c8a01"
 
 
 async def driver(stage, names="ab", **script):
@@ -39,18 +43,22 @@ async def run(stage, stub, suffix="", **pod):
     return await stage.verdict(suffix, lambda verdict: verdict == "Running")
 
 
+async def listed(stage):
+    """What PodResources has of the scenario's pod, or None."""
+    pods = (await stage.side.pod_resources(methods.LIST_POD_RESOURCES, pb.Empty())).pods
+    return next((pod for pod in pods if pod.name == stage.pod()), None)
+
+
 async def claimed(stage):
     """By container, each device that PodResources lists, with the names of its CDI devices."""
-    pods = (await stage.side.pod_resources(methods.LIST_POD_RESOURCES, pb.Empty())).pods
+    pod = await listed(stage)
     return {
         container.name: [
             (device.device_name, [cdi.name.partition("=")[2] for cdi in device.cdi_devices])
             for claim in container.dynamic_resources
             for device in claim.claim_resources
         ]
-        for pod in pods
-        if pod.name == stage.pod()
-        for container in pod.containers
+        for container in (pod.containers if pod else ())
     }
 
 
@@ -100,10 +108,59 @@ async def dra_health(stage):
     await run(stage, stub, "-2", alias="other")
     seen = [await stage.health({"app": {stub.cdi_id("a"): "Unknown"}})]
     for word in "Healthy", "Unhealthy", "Healthy":
-        stub.report(a=word, message="not shown by 1.34")
+        stub.report(a=word, message="m" * 1025)
         seen.append(await stage.health({"app": {stub.cdi_id("a"): word}}))
     entry = (await stage.side.status(stage.pod()))["app"][0]["resources"][0]
-    return [each["app"][stub.cdi_id("a")] for each in seen], sorted(entry), await stage.side.health(stage.pod("-2"))
+    renamed = await stage.side.until(
+        lambda: stage.side.health(stage.pod("-2")), lambda found: stage.side.minor < 35 or found == seen[-1]
+    )
+    words = [each["app"][stub.cdi_id("a")] for each in seen]
+    return words, entry.get("message"), list(renamed.get("app", {}).values())
+
+
+async def dra_health_timeout(stage):
+    """`a` asks for one second. The changes of `b` show when the kubelet has looked."""
+    stub = await driver(stage)
+    stub.devices = [("a", []), ("b", [])]
+    await run(stage, stub)
+
+    async def shown(word):
+        health = await stage.side.until(
+            lambda: stage.side.health(stage.pod()), lambda found: found.get("app", {}).get(stub.cdi_id("b")) == word
+        )
+        return health["app"][stub.cdi_id("a")]
+
+    stub.report(a="Healthy", b="Healthy", lease={"a": 1})
+    await shown("Healthy")
+    await asyncio.sleep(1.1)  # The lease itself, which no release tells the end of.
+    stub.report(b="Unhealthy")
+    return await shown("Unhealthy")
+
+
+async def dra_share_id(stage):
+    def add_share_id(reply):
+        for claim in reply.claims.values():
+            for device in getattr(claim, "devices", ()):
+                device.share_id = SHARE_ID
+
+    stub = await driver(stage)
+    stub.tamper = add_share_id
+    await run(stage, stub)
+    await stage.upset()  # So it is in the checkpoint that both sides read.
+    await stage.true(lambda: len(stub.statuses) > 1)
+    pod = await stage.side.until(lambda: listed(stage))
+    return [device.share_id for device in pod.containers[0].dynamic_resources[0].claim_resources]
+
+
+async def dra_repeated_prepare(stage):
+    """After a restart, the claim's next pod has it prepared again."""
+    stub = await driver(stage)
+    await run(stage, stub)
+    await stage.upset()
+    await stage.true(lambda: len(stub.statuses) > 1)
+    await run(stage, stub, "-2")
+    status = await stage.side.until(lambda: stage.side.status(stage.pod("-2")), lambda found: found.get("app"))
+    return stub.verbs(), len((await claimed(stage))["app"]), len(status["app"][0]["resources"])
 
 
 async def dra_restart(stage):
@@ -215,9 +272,10 @@ async def dra_taint_rule(stage):
         for claim in await stage.side.claims()
         if claim["metadata"]["name"].startswith(stage.pod("-0"))
     )
+    version = {"apiVersion": "resource.k8s.io/v1beta2"} if stage.side.minor >= 36 else {}
     rules = [
-        manifests.rule(f"{stage.name}-all", "NoSchedule", driver=stub.name),
-        manifests.rule(f"{stage.name}-one", "NoExecute", driver=stub.name, device=device),
+        manifests.rule(f"{stage.name}-all", "NoSchedule", driver=stub.name) | version,
+        manifests.rule(f"{stage.name}-one", "NoExecute", driver=stub.name, device=device) | version,
     ]
     await apply(stage, *rules)
     left = await pods_left(stage, lambda left: "-0" not in left)
@@ -248,38 +306,55 @@ async def dra_class_resource(stage):
 
 HAS_A = {"A": "yes", "STUB_DEVICES": "a"}
 BOTH = [("a", ["a"]), ("b", ["a", "b"])]
-TABLE = {
-    dra_version_order: (BETA, "v1alpha1.DRAResourceHealth"),
-    dra_no_version: False,
-    dra_requests: (
-        {"A": "yes", "STUB_DEVICES": "a"},
-        {"A": "yes", "B": "yes", "STUB_DEVICES": "b"},
-        {"app": [("claim:dra-requests/one", 2)], "all": [("claim:dra-requests", 2)]},
-        {"app": BOTH, "all": BOTH},
-    ),
-    dra_shared: (["prepare"], ["prepare", "unprepare"]),
-    dra_failed_prepare: ("Pending", "unprepare"),
-    dra_health: (["Unknown", "Healthy", "Unhealthy", "Healthy"], ["health", "resourceID"], {}),
-    dra_restart: (True, {"app": [("a", ["a"])]}, ("Running", ["prepare"]), ["prepare", "unprepare"]),
-    dra_file: (["Running"] * 3, [(1, 1), (2, 2)], True, ["Running"]),
-    dra_init: ([HAS_A, HAS_A, {}], {"side": [("a", ["a"])], "app": []}, ["prepare"]),
-    dra_admin_namespace: False,
-    dra_slice_taint: ["-always", "-long"],
-    dra_taint_rule: (["-1"], 1, True, ["Running"]),
-}
-EXPECTED = {scenario.__name__: outcome for scenario, outcome in TABLE.items()}
 
-# These need the feature gate DRAExtendedResource.
-WITH_LIMITS = {
-    dra_named_resource: (["app", "first"], [(2, 1)], [HAS_A, HAS_A]),
-    dra_class_resource: (["Running"], {}),
-}
-EXPECTED_WITH_LIMITS = {scenario.__name__: outcome for scenario, outcome in WITH_LIMITS.items()}
+
+def table(minor):
+    """Each scenario's outcome on Kubernetes 1.`minor`, from 1.34."""
+    outcomes = {
+        dra_version_order: (BETA, HEALTH_V1 if minor >= 37 else HEALTH_ALPHA),
+        dra_no_version: False,
+        dra_requests: (
+            {"A": "yes", "STUB_DEVICES": "a"},
+            {"A": "yes", "B": "yes", "STUB_DEVICES": "b"},
+            {"app": [("claim:dra-requests/one", 1 if minor >= 35 else 2)], "all": [("claim:dra-requests", 2)]},
+            {"app": BOTH, "all": BOTH},
+        ),
+        dra_shared: (["prepare"], ["prepare", "unprepare"]),
+        dra_failed_prepare: ("Pending", "unprepare"),
+        dra_health: (
+            ["Unknown", "Healthy", "Unhealthy", "Healthy"],
+            "m" * 1021 + "..." if minor >= 36 else None,
+            ["Healthy"] if minor >= 35 else [],
+        ),
+        dra_health_timeout: "Unknown" if minor >= 35 else "Healthy",
+        dra_share_id: [SHARE_ID if minor >= 35 else ""],
+        dra_restart: (True, {"app": [("a", ["a"])]}, ("Running", ["prepare"]), ["prepare", "unprepare"]),
+        dra_file: (["Running"] * 3, [(1, 1), (2, 2)], True, ["Running"]),
+        dra_init: ([HAS_A, HAS_A, {}], {"side": [("a", ["a"])], "app": []}, ["prepare"]),
+        dra_admin_namespace: False,
+        dra_slice_taint: ["-always", "-long"],
+        dra_taint_rule: (["-1"], 1, True, ["Running"]),
+    }
+    if minor >= 36:  # Before, the API server refuses the pod's status.
+        outcomes[dra_repeated_prepare] = (["prepare", "prepare"], 1 if minor >= 37 else 2, 1)
+    return outcomes
+
+
+def table_with_limits(minor):
+    """The same for the scenarios that need the feature gate DRAExtendedResource."""
+    return {
+        dra_named_resource: (["app", "first"], [(1 if minor >= 35 else 2, 1)], [HAS_A, HAS_A]),
+        dra_class_resource: (["Running"], HAS_A if minor >= 35 else {}),
+    }
+
+
+def expected(outcomes):
+    return {scenario.__name__: outcome for scenario, outcome in outcomes.items()}
 
 
 async def play_with_limits(side):
-    return await play(side, list(WITH_LIMITS))
+    return await play(side, list(table_with_limits(side.minor)))
 
 
-async def play_all(side):
-    return await play(side, list(TABLE), "restart")
+async def play_all(side, without=()):
+    return await play(side, [each for each in table(side.minor) if each.__name__ not in without], "restart")

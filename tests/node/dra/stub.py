@@ -55,12 +55,13 @@ class DraStub:
         return {"metadata": {"name": self.name}, "spec": spec}
 
     def report(self, message="", lease=0, **health):
+        """`lease` is in seconds, for all or by device."""
         devices = [
             health_pb.DeviceHealth(
                 device=health_pb.DeviceName(pool_name=POOL, device_name=name),
                 health=word.upper(),
                 message=message,
-                health_check_timeout_seconds=lease,
+                health_check_timeout_seconds=lease.get(name, 0) if isinstance(lease, dict) else lease,
             )
             for name, word in health.items()
         ]

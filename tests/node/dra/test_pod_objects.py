@@ -1,7 +1,6 @@
 """The Pod objects that drivers read, in memory and on a real API server."""
 
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +9,7 @@ from kubeplug.cluster.http import connect
 from kubeplug.node import ClaimUse, ContainerSpec, Node, PodClaim, PodSpec, Request, Role
 from kubeplug.node.api_server import private_api_server
 from kubeplug.node.pods import ClaimSpec
+from tests.cluster.harness import PROGRAMS
 from tests.node.dra.conftest import QUICK
 
 
@@ -18,7 +18,7 @@ async def node(request, rig, monkeypatch):
     async with AsyncExitStack() as stack:
         cluster = None
         if request.param == "real":
-            monkeypatch.setenv("KUBEBUILDER_ASSETS", str(Path.home() / ".cache/k8s-lab/1.34.3/bin"))
+            monkeypatch.setenv("KUBEBUILDER_ASSETS", str(PROGRAMS))
             cluster = await stack.enter_async_context(connect(await stack.enter_async_context(private_api_server())))
         rig.node = await stack.enter_async_context(Node(rig.root, timers=QUICK, cluster=cluster))
         await rig.stub()

@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import gc
 import os
 import random
 import shutil
@@ -11,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from kubeplug import Api, ConfigError, Health
-from kubeplug.plugin.deviceplugin import registration
+from kubeplug.plugin.deviceplugin import registrar, registration
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.plugin.state import Phase
-from kubeplug.system import watch
+from kubeplug.system import watch, watch_table
 from kubeplug.system.tasks import first_of
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
@@ -48,7 +49,7 @@ def either_watcher(request, monkeypatch):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     if request.param == "polling":
-        monkeypatch.setattr(watch, "Inotify", exhausted)
+        monkeypatch.setattr(watch_table, "Inotify", exhausted)
         monkeypatch.setattr(watch, "POLL_INTERVAL", 0.005)
 
 
@@ -333,3 +334,45 @@ async def test_the_longest_names_fit_the_longest_directory(root):
     with pytest.raises(ConfigError, match=r"108 bytes, and Linux allows 107; .* 1 byte shorter"):
         async with serve_drivers([(driver, Api.DEVICE_PLUGIN)], KubeletPaths.under(base.with_name(base.name + "d"))):
             pass
+
+
+MANY = [f"example.com/r{number}" for number in range(40)]
+
+
+async def all_of_many(kubelet):
+    return [await kubelet.plugin(name) for name in MANY]
+
+
+async def test_after_a_restart_the_resources_that_pods_hold_register_first(kubelet, served):
+    async with served(Scripted(*(card("a", name) for name in MANY))):
+        for plugin in (await all_of_many(kubelet))[-3:]:
+            await plugin.allocate("a")
+    await kubelet.restart()
+    arrivals, answering = [], asyncio.Event()
+
+    async def hold_back(request):
+        arrivals.append(request.resource_name)
+        await answering.wait()
+
+    kubelet.before_dialling = hold_back
+    async with served(Scripted(*(card("a", name) for name in MANY))):
+        await kubelet.until(lambda: len(arrivals) >= 16)
+        assert set(MANY[-3:]) <= set(arrivals[:16])
+        answering.set()
+        await all_of_many(kubelet)
+
+
+async def test_many_resources_share_a_connection_and_miss_no_deleted_socket(kubelet, served, monkeypatch):
+    dialled = []
+    monkeypatch.setattr(registrar, "dial", lambda path: dialled.append(path) or dial(path))
+
+    async def delete_the_first_socket(request):
+        if request.resource_name == MANY[20]:
+            assert len(dialled) == 1
+            (kubelet.directory / (await kubelet.plugin(MANY[0])).request.endpoint).unlink()
+
+    kubelet.before_dialling = delete_the_first_socket
+    async with served(Scripted(*(card("a", name) for name in MANY))):
+        await all_of_many(kubelet)
+        await kubelet.until(lambda: sum(plugin.resource == MANY[0] for plugin in kubelet.plugins) == 2)
+    assert gc.isenabled()

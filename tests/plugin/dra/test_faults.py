@@ -179,7 +179,7 @@ async def test_a_new_config_does_not_hand_out_a_held_device_under_another_name(r
     async with rig.run(Hooked(before)) as peer:
         await peer.prepare(old := await rig.claim("old", held))
     async with rig.run(Hooked(after)) as peer:
-        assert "still held" in (await peer.prepare(new := await rig.claim("new", wanted))).error
+        assert "the claim default/old" in (await peer.prepare(new := await rig.claim("new", wanted))).error
         await peer.unprepare(old)
         assert not (await peer.prepare(new)).error
 

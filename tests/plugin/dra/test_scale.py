@@ -12,7 +12,7 @@ from kubeplug.plugin.dra import service
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.dra.slices.layout import Slice
-from kubeplug.system import watch as changed_files
+from kubeplug.system import watch_table
 from kubeplug.system.ratelimit import SingleFlight
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import pass_time
@@ -62,7 +62,7 @@ async def test_an_instance_sees_at_once_what_another_has_prepared_and_released(r
         raise OSError(errno.EMFILE, "Too many open files")
 
     if fault == "no inotify":
-        monkeypatch.setattr(changed_files, "Inotify", used_up)
+        monkeypatch.setattr(watch_table, "Inotify", used_up)
     async with rig.run(Hooked(card("a"))) as old, rig.run(Hooked(card("a"))) as new:
         if fault == "deleted directory":
             shutil.rmtree(rig.checkpoints)

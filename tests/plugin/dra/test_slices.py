@@ -308,3 +308,21 @@ async def test_the_first_slices_wait_until_the_kubelet_has_registered_the_driver
         async with dial(*rig.sockets()) as connection:
             await Peer(connection, None, None).notify()
         await rig.until_published("a")
+
+
+async def test_a_server_that_drops_our_counter_sets_causes_no_loop(rig, monkeypatch):
+    def dropping(write):
+        async def mutate(kind, body, **options):
+            if kind == RESOURCE_SLICES:
+                body["spec"].pop("sharedCounters", None)
+                assert rig.cluster.writes < 50
+            return await write(kind, body, **options)
+
+        return mutate
+
+    for verb in "create", "update":
+        monkeypatch.setattr(rig.cluster, verb, dropping(getattr(rig.cluster, verb)))
+    devices = [card(f"d{number}", counters={"gpu": {"units": 1}}) for number in range(40)]
+    async with rig.run(Scripted(CounterSet("gpu", {"units": 2}), *devices)):
+        await pass_time(60)
+    assert (len(rig.slices()), generations(rig)) == (2, {1})

@@ -2,13 +2,17 @@
 
 import asyncio
 import shutil
+import socket
 from contextlib import AsyncExitStack
 
 import pytest
 
 from kubeplug import Api, DeviceNode, Edits
+from kubeplug.cluster.api import RESOURCE_SLICES
 from kubeplug.drivers.simulated import Simulated
 from kubeplug.node import Phase, PodError
+from kubeplug.plugin.dra.kubelet_claims import KubeletClaims
+from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.holdings.podresources import PodResources
 from kubeplug.plugin.paths import KubeletPaths
 from tests.plugin.dra.rig import Hooked
@@ -76,6 +80,29 @@ async def test_held_hardware_is_withheld_until_its_pod_ends(node, served, change
         assert free(node, resource) == new[-1].replica_count
         assert "waiting for the end" not in caplog.text, "it was offered, and then withheld again"
         await node.admit({resource: 1})
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_device_that_gains_replicas_beside_the_held_one_gives_those_that_it_offers(node, served, api):
+    async with served((driver := Scripted(port("a", 0)), api)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+        driver.set(port("a", 0, replicas=["a", "a-1"]))
+        await pass_time(2)
+        assert free(node) == 1
+        await node.admit({RESOURCE: 1})
+
+
+async def test_a_cordon_takes_a_device_whose_pod_ended_before_pod_resources_showed_it(node, served):
+    async with served((Scripted(port("a", 0)), DP)) as serving:
+        await pass_time(2)
+        pod = await node.admit({RESOURCE: 1})
+        node.kubelet.devices.checkpoint.flush()
+        await node.delete(pod)
+        await serving.account.cordons.change(add=[Cordon(RESOURCE, "a")])
+        serving.account.review()
+        await pass_time(10)
+        assert free(node) == 0
 
 
 async def test_an_answer_from_before_a_claims_release_withholds_nothing_after_it(node, served, monkeypatch, caplog):
@@ -247,6 +274,55 @@ async def test_a_pod_can_end_after_its_dra_driver_has_left_the_config(node, serv
     assert old.calls == ["prepare a", "release a"][: 2 if how == "reload" else 1]
 
 
+@pytest.mark.parametrize("how", ["reload", "restart"])
+@pytest.mark.parametrize("hook", ["prepare", "release"])
+async def test_a_retired_driver_answers_for_a_claim_that_another_drivers_failure_has_held_up(node, served, hook, how):
+    class Failing(Scripted):
+        is_mended = False
+
+    def fail(self, grant):
+        if not self.is_mended:
+            raise RuntimeError("not now")
+
+    setattr(Failing, hook, fail)
+    # The kubelet calls them by name. So the one that is retired has had no call, or has released the claim already.
+    failing = named("m.example.com", port("a", 0), kind=Failing)
+    retired = named("z.example.com" if hook == "prepare" else "a.example.com", SPARE)
+    async with AsyncExitStack() as stack:
+        serving = await stack.enter_async_context(served((failing, DRA), (retired, DRA)))
+        await pass_time(2)
+        pod = node.submit({RESOURCE: 1, SPARE.resource: 1})
+        await pass_time(2)
+        if how == "reload":
+            await serving.update([(failing, DRA)])
+            await pass_time(2)
+        if hook == "release":
+            with pytest.raises(PodError, match="not now"):
+                await node.delete(pod)
+        if how == "restart":
+            await stack.aclose()
+            await stack.enter_async_context(served((failing, DRA)))
+        await pass_time(2)
+        failing.is_mended = True
+        if hook == "prepare":
+            await node.delete(pod)
+        await pass_time(60)
+        assert not node.pods
+        assert [path.name[0] for path in node.root.glob("plugins_registry/*.sock")] == ["m"]
+
+
+@pytest.mark.parametrize(("name", "stay"), [(Scripted.name, False), ("else.example.com", True)])
+async def test_old_slices_go_at_once_only_if_the_driver_has_moved_to_the_other_api(node, served, name, stay):
+    async with served((Scripted(port("a", 0)), DRA)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+    async with served((named(name, port("a", 0)), DP)):
+        await pass_time(1)
+        assert bool(node.published) == stay
+        await pass_time(10)
+        assert not node.published
+
+
 async def test_a_retired_driver_gives_way_to_an_instance_that_serves_it(node, served):
     async with served((Scripted(port("a", 0), port("b", 1)), DRA)):
         await pass_time(2)
@@ -328,3 +404,21 @@ async def test_the_journal_does_not_grow_with_each_pod(node, served):
             await pass_time(1)
             await node.delete(pod)
         assert len(next(node.root.glob("device-plugins/.kubeplug/holdings/*")).read_bytes().splitlines()) < 24
+
+
+async def test_a_retired_driver_leaves_the_kubelets_claims_and_the_slices_to_another_program(node, served, monkeypatch):
+    kept = named("kept.example.com", SPARE)
+    async with served((Scripted(port("a", 0)), DRA), (kept, DRA)) as serving:
+        await pass_time(2)
+        specs = [each["spec"] for each in node.cluster.objects(RESOURCE_SLICES) if each["spec"]["driver"] != kept.name]
+        monkeypatch.setattr(KubeletClaims, "any", lambda self: self._marker.exists())
+        await serving.update([(kept, DRA)])
+        await pass_time(1)
+        assert list(node.root.glob(f"plugins_registry/{Scripted.name}-*"))
+        with socket.socket(socket.AF_UNIX) as successor:
+            successor.bind(str(theirs := node.root / f"plugins_registry/{Scripted.name}-reg.sock"))
+            await node.cluster.create(RESOURCE_SLICES, {"metadata": {"name": "theirs"}, "spec": specs[0]})
+            await pass_time(15)
+            assert list(node.root.glob(f"plugins_registry/{Scripted.name}-*")) == [theirs]
+            assert not KubeletPaths.under(node.root).served_marker(Scripted.name).exists()
+            assert free(node) == 1

@@ -55,6 +55,42 @@ async def test_a_container_does_not_get_another_stick_that_has_taken_its_node(no
         assert paths(node.pod(pod)) == [("/dev/tty2", "/dev/zigbee")]
 
 
+@pytest.mark.parametrize("api", Api)
+async def test_a_container_does_not_follow_its_stick_to_the_path_of_a_pod_that_cannot_follow(node, served, api):
+    async with served((Scripted(replace(stick("A", "/dev/tty0"), hotplug=False)), Api.DEVICE_PLUGIN)):
+        await pass_time(2)
+        fixed = await node.admit({RESOURCE: 1})
+    async with served((driver := Scripted(stick("A", "/dev/tty0"), stick("B", "/dev/tty1")), api)):
+        await pass_time(2)
+        following = await node.admit({RESOURCE: 1})
+        driver.set(stick("A", "/dev/tty1"), stick("B", "/dev/tty0"))
+        await pass_time(2)
+        assert paths(await node.restart_container(fixed)) == [("/dev/tty0", "/dev/zigbee")]
+        with pytest.raises(PodError, match="CreateContainerError"):
+            await node.restart_container(following)
+        await node.delete(fixed)
+        await pass_time(70)
+        assert paths(node.pod(following)) == [("/dev/tty0", "/dev/zigbee")]
+
+
+@pytest.mark.parametrize("api", Api)
+async def test_a_grant_that_was_recorded_without_its_hardware_keeps_it_over_a_later_swap(node, served, api):
+    async with served((Scripted(replace(stick("A", "/dev/tty0"), id="an-id-as-long-as-a-uuid", hotplug=False)), api)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 1})
+    for file in node.root.glob("device-plugins/.kubeplug/holdings/*"):
+        file.unlink()
+    for file in node.root.glob("plugins/*/claims/*.json"):
+        file.write_text(file.read_text().replace(',"hardware":["A"]', ""))
+        assert '"A"' not in file.read_text()
+    async with served((Scripted(stick("A", "/dev/tty0"), stick("B", "/dev/tty1")), api)):
+        await pass_time(2)
+    async with served((Scripted(stick("A", "/dev/tty1"), stick("B", "/dev/tty2")), api)):
+        await pass_time(2)
+        assert (await node.admit({RESOURCE: 1})).device_ids[0][0].upper() == "B"
+        assert node.allocatable[RESOURCE] == 1
+
+
 async def test_a_claim_follows_a_link_and_a_node_that_is_renumbered_in_the_container_too(node, served, tmp_path):
     def devices(number):
         nodes = [DeviceNode(tmp_path / "by-id", "/dev/serial"), DeviceNode(f"/dev/bus/usb/001/00{number}")]

@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from kubeplug.check.deployed import rights
 from kubeplug.check.deployed.plugin_pod import controller_of, name_of, restartable
 from kubeplug.check.deployed.settings import MOST_DEVICES, DeployedSettings
-from kubeplug.check.deployed.survey import Survey, Target, take_survey
+from kubeplug.check.deployed.survey import NodeSurvey, ProbeTarget, take_survey
 from kubeplug.check.deployed.workspace import Leftover, Workspace
 from kubeplug.check.scenario import some
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object, Operator
 from kubeplug.errors import ConfigError
-from kubeplug.fleet.objects import Node
+from kubeplug.fleet.objects import NodeSummary
 from kubeplug.fleet.stock import Stock
 from kubeplug.model.text import counted
 from kubeplug.scheduling.taints import untolerated
@@ -28,8 +28,8 @@ _WARNINGS = (
 
 
 @dataclass(frozen=True)
-class Plan:
-    target: Target
+class ProbePlan:
+    target: ProbeTarget
     stock: Stock
     """Before the first probe."""
     devices: int
@@ -67,8 +67,8 @@ class Plan:
 
 
 async def make_plan(
-    cluster: Operator, settings: DeployedSettings, survey: Survey, workspace: Workspace, *, restart: bool
-) -> Plan:
+    cluster: Operator, settings: DeployedSettings, survey: NodeSurvey, workspace: Workspace, *, restart: bool
+) -> ProbePlan:
     name, dra = _subject(settings, survey)
     needed = rights.to_probe(workspace.name, dra=dra)
     needed += rights.to_restart(settings.plugin_pod[0]) if restart and settings.plugin_pod else []
@@ -78,9 +78,9 @@ async def make_plan(
             f"there is still {leftover}; wait for that check, or if it was killed, run: {settings.clean_up_command}"
         )
     survey = await take_survey(cluster, settings.node, dra=dra, claims=dra)
-    target = Target(name, _device_class(settings, survey, name) if dra else "")
+    target = ProbeTarget(name, _device_class(settings, survey, name) if dra else "")
     stock = survey.stock(target)
-    return Plan(
+    return ProbePlan(
         target,
         stock,
         min(MOST_DEVICES, MOST_DEVICES * stock.free if _is_divisible(survey, target) else stock.free),
@@ -91,7 +91,7 @@ async def make_plan(
     )
 
 
-def _is_divisible(survey: Survey, target: Target) -> bool:
+def _is_divisible(survey: NodeSurvey, target: ProbeTarget) -> bool:
     """Whether its slices say that each device may go to several claims, with none taking all of it."""
     devices = survey.may_select(target.device_class, survey.devices(target.name)) if target.is_dra else []
     return bool(devices) and all(
@@ -101,7 +101,7 @@ def _is_divisible(survey: Survey, target: Target) -> bool:
     )
 
 
-def _subject(settings: DeployedSettings, survey: Survey) -> tuple[str, bool]:
+def _subject(settings: DeployedSettings, survey: NodeSurvey) -> tuple[str, bool]:
     """Its name, and whether it is a DRA driver."""
     resources, drivers = settings.resources, settings.drivers
     if not (resources or drivers):
@@ -118,7 +118,7 @@ def _subject(settings: DeployedSettings, survey: Survey) -> tuple[str, bool]:
     return [*resources, *drivers][0], bool(drivers)
 
 
-def _device_class(settings: DeployedSettings, survey: Survey, driver: str) -> str:
+def _device_class(settings: DeployedSettings, survey: NodeSurvey, driver: str) -> str:
     """Of several, only the driver's namesake is taken unasked: a class may have a config that rebinds a device."""
     devices = survey.devices(driver)
     names = settings.classes or [name for name in sorted(survey.fleet.classes) if survey.may_select(name, devices)]
@@ -138,7 +138,7 @@ def _is_shared(settings: DeployedSettings, name: str) -> bool | None:
     return bool(settings.shared) if patterns else None
 
 
-def _tolerations(node: Node, asked: Sequence[str]) -> list[Object]:
+def _tolerations(node: NodeSummary, asked: Sequence[str]) -> list[Object]:
     tolerations = {}
     for taint in untolerated(node.taints, ()):
         key, effect = taint["key"], taint["effect"]

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from kubeplug.check.deployed.survey import Survey
+from kubeplug.check.deployed.survey import NodeSurvey
 from kubeplug.check.deployed.waiting import find
 from kubeplug.check.scenario import some
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Browser, Object
 from kubeplug.errors import ConfigError
-from kubeplug.fleet.objects import PluginPod, condition
+from kubeplug.fleet.objects import PluginPod, condition, container_statuses, host_paths
 from kubeplug.fleet.placement import obstacle
 
 _KUBELETS = re.compile(r".*/(device-plugins|plugins_registry)(/.*)?|.*/kubelet/?")
@@ -32,14 +32,14 @@ def trouble_of(pod: Object) -> str:
     status = pod.get("status", {})
     if "deletionTimestamp" in pod["metadata"]:
         return "terminating"
-    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+    for container in container_statuses(pod):
         for kind, state in container.get("state", {}).items():
             if kind == "waiting" or state.get("exitCode"):
                 return ": ".join(filter(None, [state.get("reason") or kind, state.get("message")]))
     return "not ready" if status.get("phase") == "Running" else str(status.get("phase", "Pending"))
 
 
-def pods_named(survey: Survey, namespace: str, name: str) -> list[Object]:
+def pods_named(survey: NodeSurvey, namespace: str, name: str) -> list[Object]:
     """The node's pods that have this name, or whose DaemonSet has."""
     return [
         pod
@@ -49,12 +49,12 @@ def pods_named(survey: Survey, namespace: str, name: str) -> list[Object]:
     ]
 
 
-def advice(survey: Survey) -> str:
+def advice(survey: NodeSurvey) -> str:
     likely = [found.owner for pod in survey.pods if _daemon_set_of(pod) and (found := PluginPod.of(pod))]
     return f"these look like plugins there: {some(likely, 5)}" if likely else "no pod there looks like a plugin"
 
 
-async def restartable(browser: Browser, survey: Survey, named: tuple[str, str] | None) -> Object:
+async def restartable(browser: Browser, survey: NodeSurvey, named: tuple[str, str] | None) -> Object:
     """The pod that the user has named. Raises `ConfigError` unless it is safe to delete.
 
     Nothing in the API says which pod serves a device, so it is never guessed: the only one that looks like a plugin
@@ -82,10 +82,9 @@ def _daemon_set_of(pod: Object) -> str:
     return str(owner["name"]) if (owner.get("apiVersion"), owner.get("kind")) == ("apps/v1", "DaemonSet") else ""
 
 
-def _danger(pods: Sequence[Object], daemon_set: Object | None, survey: Survey) -> str:
+def _danger(pods: Sequence[Object], daemon_set: Object | None, survey: NodeSurvey) -> str:
     pod, owner = pods[0], controller_of(pods[0])
-    paths = [volume["hostPath"]["path"] for volume in pod["spec"].get("volumes", ()) if "hostPath" in volume]
-    if not any(map(_KUBELETS.fullmatch, paths)):
+    if not any(map(_KUBELETS.fullmatch, host_paths(pod))):
         return "it mounts none of the kubelet's directories, and so is no plugin"
     if not owner:
         return "nothing would make it again"

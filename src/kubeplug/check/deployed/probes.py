@@ -5,24 +5,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kubeplug.check.deployed.plan import Plan
+from kubeplug.check.deployed.plan import ProbePlan
 from kubeplug.check.deployed.plugin_pod import trouble_of
 from kubeplug.check.deployed.settings import DeployedSettings
-from kubeplug.check.deployed.sight import SCRIPT, Sight
+from kubeplug.check.deployed.view import SCRIPT, ContainerView
 from kubeplug.check.deployed.waiting import find, poll
 from kubeplug.check.deployed.workspace import LABELS, PLAIN_POD
 from kubeplug.check.scenario import Fail, Skip, duration
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object, Operator
-from kubeplug.fleet.objects import Event, allocated, condition, in_order
+from kubeplug.fleet.objects import EventSummary, allocated, condition, in_order
 from kubeplug.scheduling.devices import DeviceKey
+from kubeplug.scheduling.taints import EVICTED
 
 _CONTAINER = "probe"
 _NO_IMAGE = ("ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
 _NOBODY = 65534
 
 
-class Unschedulable(Skip):
+class NotScheduled(Skip):
     """The scheduler finds no room for a probe."""
 
 
@@ -40,19 +41,24 @@ class Probe:
     has_claim: bool
     container: str = ""
     """Its ID."""
-    sight: Sight = Sight({}, {}, {}, {})  # noqa: RUF009
+    view: ContainerView = ContainerView({}, {}, {}, {})  # noqa: RUF009
     """For one with a device, only what came with it."""
     device: DeviceKey | None = None
     is_share: bool = False
     """Whether the scheduler gave it a part of a device that allows several allocations."""
 
     def has_device_of(self, other: "Probe") -> bool:
-        return self.device == other.device if self.device else self.sight.is_same_device(other.sight)
+        return self.device == other.device if self.device else self.view.is_same_device(other.view)
 
 
 class Probes:
     def __init__(
-        self, cluster: Operator, settings: DeployedSettings, plan: Plan, namespace: str, note: Callable[[str], None]
+        self,
+        cluster: Operator,
+        settings: DeployedSettings,
+        plan: ProbePlan,
+        namespace: str,
+        note: Callable[[str], None],
     ) -> None:
         self._cluster, self._settings, self._plan, self._namespace, self._note = (
             cluster,
@@ -61,12 +67,12 @@ class Probes:
             namespace,
             note,
         )
-        self._plain = Sight({}, {}, {}, {})
+        self._plain = ContainerView({}, {}, {}, {})
         self._count = 0
         self.asking: list[Probe] = []
         """Those that may hold a device: from before they are made until they are seen to be gone."""
 
-    async def start_plain(self) -> Sight:
+    async def start_plain(self) -> ContainerView:
         """One with no device, which shows that pods can run at all, and what they have anyway."""
         probe = Probe(PLAIN_POD, has_claim=False)
 
@@ -82,8 +88,8 @@ class Probes:
         if not await poll(admitted, self._settings.timeout):
             await self._cluster.create(api.PODS, self._pod(probe.name, {}))
         await self._see_running(probe, patient=True)
-        self._plain = probe.sight
-        return probe.sight
+        self._plain = probe.view
+        return probe.view
 
     async def start(self, *, patient: bool = True) -> Probe:
         """One with a device. Unless `patient`, it does not wait for the kubelet to try a failed prepare again."""
@@ -97,9 +103,9 @@ class Probes:
         await self._cluster.create(api.PODS, self._pod(probe.name, {self._plan.target.name: "1"}))
         self._note(f"{probe.name}: asks for a device")
         await self._see_running(probe, patient=patient)
-        probe.sight = probe.sight.beyond(self._plain)
-        self._note(f"{probe.name}: runs, with {probe.sight or 'nothing'}")
-        if not probe.sight:
+        probe.view = probe.view.beyond(self._plain)
+        self._note(f"{probe.name}: runs, with {probe.view or 'nothing'}")
+        if not probe.view:
             raise Fail(f"{probe.name} runs, but has no device node, mount, variable or interface that other pods lack")
         return probe
 
@@ -147,7 +153,7 @@ class Probes:
                 # The scheduler may not yet know of a device that has just come free, so it gets a while.
                 if clock() - began >= (seconds / 4 if scheduled else seconds):
                     reason = scheduled.get("message", "the scheduler has not looked at it")
-                    raise Unschedulable(f"{probe.name} is not scheduled: {reason}")
+                    raise NotScheduled(f"{probe.name} is not scheduled: {reason}")
                 return None
             if (trouble := trouble_of(pod)).startswith(_NO_IMAGE):
                 raise NoImage(f"{probe.name} does not start: {trouble}")
@@ -169,19 +175,19 @@ class Probes:
             for probe.device, result in allocated(claim):
                 probe.is_share = "shareID" in result
 
-        async def printed() -> list[Sight]:
+        async def printed() -> list[ContainerView]:
             log = await self._cluster.log(probe.name, namespace=self._namespace, container=_CONTAINER)
-            return [] if (sight := Sight.parse(log, own_names)) is None else [sight]
+            return [] if (view := ContainerView.parse(log, own_names)) is None else [view]
 
-        if not (sights := await poll(printed, self._settings.timeout)):
+        if not (views := await poll(printed, self._settings.timeout)):
             raise Skip(f"{probe.name} runs, but its log does not say what it sees")
-        probe.sight = sights[0]
+        probe.view = views[0]
 
     async def _present(self, probe: Probe) -> Object:
         pod = await self._find(api.PODS, probe)
         if pod and (disruption := condition(pod, "DisruptionTarget")).get("status") == "True":
             text = f"{probe.name} was evicted: {disruption.get('message') or disruption.get('reason')}"
-            raise Fail(text) if disruption.get("reason") == "DeletionByDeviceTaintManager" else Skip(text)
+            raise Fail(text) if disruption.get("reason") == EVICTED else Skip(text)
         if not pod or "deletionTimestamp" in pod["metadata"]:
             async for event in self._cluster.each(api.EVENTS, namespace=self._namespace):
                 if (event["involvedObject"].get("name"), event.get("reason")) == (
@@ -194,11 +200,13 @@ class Probes:
             raise Skip(f"{probe.name} has reached the end of its lifetime")
         return pod
 
-    async def _last_warning(self, pod: Object) -> tuple[Event | None, int]:
-        """With how often the kubelet has given its reason."""
+    async def _last_warning(self, pod: Object) -> tuple[EventSummary | None, int]:
+        """Returns the pod's last warning, and how often the kubelet has given its reason."""
         about = {"involvedObject.uid": pod["metadata"]["uid"], "type": "Warning"}
         bodies = [body async for body in self._cluster.each(api.EVENTS, namespace=self._namespace, fields=about)]
-        if not (events := [each for each in in_order(map(Event.of, bodies)) if each.reason != "FailedScheduling"]):
+        if not (
+            events := [each for each in in_order(map(EventSummary.of, bodies)) if each.reason != "FailedScheduling"]
+        ):
             return None, 0
         return events[-1], sum(body.get("count") or 1 for body in bodies if body.get("reason") == events[-1].reason)
 

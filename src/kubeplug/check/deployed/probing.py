@@ -4,20 +4,20 @@ import asyncio
 import re
 
 from kubeplug.check.deployed.plugin_pod import controller_of, is_ready, name_of, restartable, trouble_of
-from kubeplug.check.deployed.probes import NoImage, Probe, Refused, Unschedulable
-from kubeplug.check.deployed.sight import PROGRAMS
-from kubeplug.check.deployed.survey import Survey, take_survey
-from kubeplug.check.deployed.trial import Disruption, Steps
+from kubeplug.check.deployed.probes import NoImage, NotScheduled, Probe, Refused
+from kubeplug.check.deployed.state import Disruption
+from kubeplug.check.deployed.survey import NodeSurvey, take_survey
+from kubeplug.check.deployed.view import PROGRAMS
 from kubeplug.check.deployed.waiting import poll
 from kubeplug.check.naming import MOST_CARDS, says_shared
-from kubeplug.check.scenario import Fail, Skip, Verdict, Warn, duration, some
+from kubeplug.check.scenario import Fail, Skip, Suite, Verdict, Warn, duration, some
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Object
 from kubeplug.errors import ConfigError
 from kubeplug.fleet.stock import Stock
-from kubeplug.system.tasks import finish
+from kubeplug.system.tasks import to_the_end
 
-PROBING: Steps[Disruption] = Steps()
+PROBING = Suite[Disruption]()
 
 _TRIES = 3
 """The kubelet picks among free devices as it likes, so one pod shows little."""
@@ -35,17 +35,15 @@ async def setup(run: Disruption) -> str:
         holders = f": held by {some(plan.stock.holder_names())}" if plan.stock.holders else ""
         raise Skip(f"no device of {plan.target} is free{holders}")
     try:
-        making = asyncio.create_task(run.workspace.create())
-        await finish([making])  # Or the removal could overtake it.
-        making.result()
-        sight = await run.probes.start_plain()
+        await to_the_end(run.workspace.create())  # Or the removal could overtake it.
+        view = await run.probes.start_plain()
     except api.Conflict as error:
         raise Skip(f"another check of this node has just begun: {error}") from error
     except NoImage as error:
         raise Skip(f"{error}. {_image_advice(run.trial.survey)}") from error
     except Refused as error:
         raise Skip(f"{error}. It asked for no device. The image needs {PROGRAMS}") from error
-    if not sight.is_plausible:
+    if not view.is_plausible:
         raise Skip(f"the image {settings.image} lacks one of {PROGRAMS}. {_image_advice(run.trial.survey)}")
     return f"a pod without a device runs in {run.workspace.name}"
 
@@ -58,7 +56,7 @@ async def setup(run: Disruption) -> str:
 )
 async def allocate(run: Disruption) -> str:
     run.holder = await run.probes.start()
-    return f"a pod got {run.holder.sight}"
+    return f"a pod got {run.holder.view}"
 
 
 @PROBING.add(
@@ -72,8 +70,8 @@ async def exclusive(run: Disruption) -> str:
     if not run.has_second:
         raise Skip("it takes two free devices")
     second = await _another(run)
-    if not second.sight.is_same_device(holder.sight):
-        return f"a second pod got {second.sight}"
+    if not second.view.is_same_device(holder.view):
+        return f"a second pod got {second.view}"
     return f"a second pod got the same device, which is shared: {_sharing(run, second)}"
 
 
@@ -140,7 +138,7 @@ async def restart_holder(run: Disruption) -> str:
         if attempt:
             await _end_all_but_holder(run)
             await _another(run)
-        if (other := run.probes.asking[-1]).sight.is_same_device(holder.sight):
+        if (other := run.probes.asking[-1]).view.is_same_device(holder.view):
             await run.probes.confirm_running(holder)
             return f"the holder still runs, and its device is shared: {_sharing(run, other)}"
     await run.probes.confirm_running(holder)
@@ -163,7 +161,7 @@ def _holder(run: Disruption) -> Probe:
     return run.holder
 
 
-async def _look(run: Disruption, *, claims: bool = True) -> Survey:
+async def _look(run: Disruption, *, claims: bool = True) -> NodeSurvey:
     is_dra = run.plan.target.is_dra
     return await take_survey(run.trial.cluster, run.trial.settings.node, dra=is_dra, claims=is_dra and claims)
 
@@ -183,7 +181,7 @@ async def _another(run: Disruption, *, patient: bool = True) -> Probe:
 
     try:
         return await run.probes.start(patient=patient)
-    except Unschedulable as error:
+    except NotScheduled as error:
         await _end_all_but_holder(run)
         if await has_all():
             run.has_second = False  # Another pod has taken it, or it overlaps the holder's.
@@ -201,9 +199,9 @@ def _sharing(run: Disruption, other: Probe) -> str:
         "--shared says so": run.plan.shared,
         "its ResourceSlice allows several allocations": other.is_share and other.device == holder.device,
         f"the node's label {name}.replicas says so": replicas.isdecimal() and replicas not in ("0", "1"),
-        "its name, or its kind of node, says so": other.sight.is_for_all or says_shared(name, other.sight.nodes),
+        "its name, or its kind of node, says so": other.view.is_for_all or says_shared(name, other.view.nodes),
     }
-    text = f"{holder.name} and {other.name} both got {other.sight}"
+    text = f"{holder.name} and {other.name} both got {other.view}"
     if run.plan.shared is False:
         raise Fail(text)
     if reason := next((said for said, holds in reasons.items() if holds), ""):
@@ -234,7 +232,7 @@ async def _end_all_but_holder(run: Disruption) -> None:
             await run.probes.end(probe)
 
 
-async def _delete_plugin_pod(run: Disruption, survey: Survey) -> Object:
+async def _delete_plugin_pod(run: Disruption, survey: NodeSurvey) -> Object:
     """Only the very pod that the plan has named, and only if that is still safe."""
     assert run.plan.plugin_pod
     planned = run.plan.plugin_pod["metadata"]
@@ -249,7 +247,7 @@ async def _delete_plugin_pod(run: Disruption, survey: Survey) -> Object:
     return pod
 
 
-def _missing(run: Disruption, survey: Survey, old: Object, before: int) -> str:
+def _missing(run: Disruption, survey: NodeSurvey, old: Object, before: int) -> str:
     pods = [pod for pod in survey.pods if controller_of(pod).get("uid") == controller_of(old)["uid"]]
     if any(pod["metadata"]["uid"] == old["metadata"]["uid"] for pod in pods):
         return f"the pod {name_of(old)} is still terminating"
@@ -284,7 +282,7 @@ async def _first_after_restart(run: Disruption) -> None:
         await asyncio.sleep(timeout / 60)
 
 
-def _image_advice(survey: Survey) -> str:
+def _image_advice(survey: NodeSurvey) -> str:
     names = [name for image in survey.body.get("status", {}).get("images") or () for name in image.get("names") or ()]
     likely = [name for name in names if _HAS_SHELL.fullmatch(name) and "@" not in name]
     advice = f"Pass --image with one that the node has or can pull without a secret, and that has {PROGRAMS}"

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 from kubeplug.check.deployed.plugin_pod import advice, is_ready, name_of, pods_named, trouble_of
-from kubeplug.check.deployed.survey import Survey, Target, selects, take_survey
-from kubeplug.check.deployed.trial import Steps, Trial
+from kubeplug.check.deployed.state import DeployedRun
+from kubeplug.check.deployed.survey import NodeSurvey, ProbeTarget, take_survey
 from kubeplug.check.deployed.waiting import poll
-from kubeplug.check.scenario import Fail, Skip, judge, some
+from kubeplug.check.scenario import Fail, Skip, Suite, judge, some
 from kubeplug.cluster import api
-from kubeplug.fleet.objects import Device, DeviceClass, Slice
-from kubeplug.fleet.selectors import drivers_named
+from kubeplug.fleet.objects import ClassSummary, DeviceSummary, SliceSummary
+from kubeplug.fleet.selectors import drivers_named, evaluate
 from kubeplug.fleet.stock import Stocktaker
 from kubeplug.model.text import counted
 from kubeplug.scheduling.devices import DeviceKey
 from kubeplug.scheduling.selectors import CannotEvaluate, SelectorError, has_cel
 
-READING: Steps[Trial] = Steps()
+READING = Suite[DeployedRun]()
 
 
 @READING.add(
@@ -25,7 +25,7 @@ READING: Steps[Trial] = Steps()
     why="Capacity and slices outlast the plugin, so pods are sent to a node where nothing gives them a device.",
     fix="See the pod's log and events.",
 )
-async def plugin(trial: Trial) -> str:
+async def plugin(trial: DeployedRun) -> str:
     survey, named = trial.survey, trial.settings.plugin_pod
     if not named:
         raise Skip("--plugin-pod does not say which pod it is")
@@ -42,7 +42,7 @@ async def plugin(trial: Trial) -> str:
     why="The scheduler sends a pod only to a node that has the resource allocatable.",
     fix="See in the plugin's log whether it has registered, and why it calls devices unhealthy.",
 )
-async def capacity(trial: Trial) -> str:
+async def capacity(trial: DeployedRun) -> str:
     survey, node = trial.survey, trial.survey.node
     live = [name for name in trial.resources if node.capacity.get(name)]
     if not trial.resources:
@@ -54,7 +54,7 @@ async def capacity(trial: Trial) -> str:
     warnings: list[str] = []
     seen = []
     for name in trial.resources:
-        stock = survey.stock(Target(name))
+        stock = survey.stock(ProbeTarget(name))
         if name not in node.capacity:
             failures.append(f"{node.name} has no {name}{_hint(name, list(node.capacity))}")
         elif not stock.total:
@@ -77,7 +77,7 @@ async def capacity(trial: Trial) -> str:
     why="The scheduler allocates only from a pool that has all its ResourceSlices, and each device once.",
     fix="Publish all slices of a pool with one generation and the right resourceSliceCount, and delete the older ones.",
 )
-async def slices(trial: Trial) -> str:
+async def slices(trial: DeployedRun) -> str:
     _require_drivers(trial)
 
     async def is_settled() -> bool:
@@ -109,7 +109,7 @@ async def slices(trial: Trial) -> str:
     why="A claim gets a device only through a DeviceClass that selects it.",
     fix="Install the driver's classes, and compare their selectors with the attributes in its ResourceSlices.",
 )
-async def classes(trial: Trial) -> str:
+async def classes(trial: DeployedRun) -> str:
     _require_drivers(trial)
     survey, named = trial.survey, trial.settings.classes
     _require_read(survey, api.DEVICE_CLASSES)
@@ -122,12 +122,12 @@ async def classes(trial: Trial) -> str:
     unread, seen = [], []
     reachable: set[DeviceKey] = set()
     for found in [known[name] for name in sorted(known) if name in named or not named]:
-        verdicts = {device.key: selects(found.selectors, device) for device in devices}
+        verdicts = {device.key: evaluate(found.selectors, device) for device in devices}
         errors = {key: verdict for key, verdict in verdicts.items() if isinstance(verdict, SelectorError)}
         selected, drivers = [key for key in verdicts if verdicts[key] is True], set(drivers_named(found.selectors))
         is_ours = bool(named or selected or drivers & set(trial.drivers))
         reachable.update(selected)
-        beside = {device.key: selects(found.selectors, device) for device in others if is_ours}
+        beside = {device.key: evaluate(found.selectors, device) for device in others if is_ours}
         faults = [(key[2], error) for key, error in (errors | beside).items() if isinstance(error, SelectorError)]
         if broken := [(name, error) for name, error in faults if not isinstance(error, CannotEvaluate)]:
             # The scheduler does not pass over such a device: it gives up on the claim.
@@ -157,24 +157,24 @@ async def classes(trial: Trial) -> str:
     return some(seen)
 
 
-async def _selects_nothing_anywhere(trial: Trial, found: DeviceClass) -> bool:
+async def _selects_nothing_anywhere(trial: DeployedRun, found: ClassSummary) -> bool:
     """Only for a class that names one of our drivers. It may well be for hardware that other nodes have."""
     drivers = drivers_named(found.selectors)
     if not set(drivers) & set(trial.drivers):
         return False
     for driver in drivers:
         async for body in trial.cluster.each(api.RESOURCE_SLICES, fields={"spec.driver": driver}):
-            if any(selects(found.selectors, device) is not False for device in Slice.of(body).devices):
+            if any(evaluate(found.selectors, device) is not False for device in SliceSummary.of(body).devices):
                 return False
     return True
 
 
-def _pool_faults(survey: Survey, drivers: Sequence[str]) -> Iterator[str]:
+def _pool_faults(survey: NodeSurvey, drivers: Sequence[str]) -> Iterator[str]:
     for pool in (pool for driver in drivers for pool in survey.pools(driver)):
         name = f"the pool {pool[0].pool} of {pool[0].driver}"
         if (counts := {found.slices_in_pool for found in pool}) != {len(pool)}:
             yield f"{name} has {counted(len(pool), 'ResourceSlice')}, and says that it has {some(sorted(counts))}"
-        devices: list[Device] = [device for found in pool for device in found.devices]
+        devices: list[DeviceSummary] = [device for found in pool for device in found.devices]
         if twice := [key[2] for key, count in Counter(device.key for device in devices).items() if count > 1]:
             yield f"{name} lists {some(twice)} twice"
         counters = {counter for found in pool for counter, _ in found.counters}
@@ -182,20 +182,20 @@ def _pool_faults(survey: Survey, drivers: Sequence[str]) -> Iterator[str]:
             yield f"devices of {name} consume counters that it lacks: {some(unknown)}"
 
 
-def _stale(survey: Survey, drivers: Sequence[str]) -> Iterator[str]:
+def _stale(survey: NodeSurvey, drivers: Sequence[str]) -> Iterator[str]:
     for driver in drivers:
         if old := sum(found.driver == driver for found in survey.fleet.slices) - sum(map(len, survey.pools(driver))):
             yield f"{driver} has left {counted(old, 'ResourceSlice')} of an older generation"
 
 
-def _require_drivers(trial: Trial) -> None:
+def _require_drivers(trial: DeployedRun) -> None:
     if trial.drivers or not trial.settings.resources:
         _require_read(trial.survey, api.RESOURCE_SLICES)
     if not trial.drivers:
         raise Skip("no DRA driver is checked")
 
 
-def _require_read(survey: Survey, kind: api.Kind) -> None:
+def _require_read(survey: NodeSurvey, kind: api.Kind) -> None:
     if problem := survey.fleet.unread.get(kind):
         raise Skip(problem)
 

@@ -1,6 +1,5 @@
 """Says what it will do, runs the chosen scenarios, and removes what it has made."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,19 +8,19 @@ from typing import Any, TypeVar
 
 from kubeplug.check.catalog import Selection
 from kubeplug.check.deployed import probing, reading, rights
-from kubeplug.check.deployed.plan import Plan, make_plan
+from kubeplug.check.deployed.plan import ProbePlan, make_plan
 from kubeplug.check.deployed.plugin_pod import controller_of, pods_named
 from kubeplug.check.deployed.probes import Probes
 from kubeplug.check.deployed.settings import DeployedSettings
+from kubeplug.check.deployed.state import DeployedRun, Disruption, ProgressLog
 from kubeplug.check.deployed.survey import take_survey
-from kubeplug.check.deployed.trial import Disruption, Step, Timeline, Trial
 from kubeplug.check.deployed.workspace import Workspace
 from kubeplug.check.reports import Report
-from kubeplug.check.scenario import Fail, Result, ScenarioOutcome, Verdict, some
+from kubeplug.check.scenario import Fail, Result, Scenario, ScenarioOutcome, Verdict, some
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Operator
 from kubeplug.errors import ConfigError, KubeplugError
-from kubeplug.system.tasks import finish
+from kubeplug.system.tasks import to_the_end
 
 T = TypeVar("T")
 
@@ -38,14 +37,14 @@ async def _clean_up(run: Disruption) -> str:
     return f"nothing is left of {run.workspace.name}"
 
 
-CLEAN_UP = Step(
+CLEAN_UP = Scenario(
     id="deployed.clean-up",
     why="A probe pod that does not end keeps its device from other pods.",
     fix="A pod with a claim ends only once its driver has unprepared it. Mend the driver, and the namespace goes too.",
     run=_clean_up,
 )
-_IN_ORDER: list[Step[Any]] = [*reading.READING, *probing.PROBING, CLEAN_UP]
-STEPS = {step.id: step for step in _IN_ORDER}
+_IN_ORDER: list[Scenario[Any]] = [*reading.READING, *probing.PROBING, CLEAN_UP]
+STEPS = {scenario.id: scenario for scenario in _IN_ORDER}
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def chosen_ids(selection: Selection, *, disruptive: bool) -> list[str]:
     def with_needs(id: str) -> set[str]:
         return {id}.union(*map(with_needs, STEPS[id].needs))
 
-    probes = {step.id for step in probing.PROBING}
+    probes = {scenario.id for scenario in probing.PROBING}
     if not disruptive and (changing := (selection.only & probes) - selection.skipped):
         raise ConfigError(f"{some(sorted(changing))} would change the cluster; allow that with --disruptive")
     asked = [id for id in selection.only or STEPS if id != CLEAN_UP.id and (disruptive or id not in probes)]
@@ -80,7 +79,7 @@ class DeployedCheck:
         self._report, self._audience = report, audience
         self._chosen = chosen_ids(selection, disruptive=settings.disruptive)
         self._workspace = Workspace(cluster, settings.node, settings.timeout)
-        self._timeline = Timeline(audience.progress)
+        self._timeline = ProgressLog(audience.progress)
 
     async def run(self, *, dry: bool = False) -> None:
         """If it is cancelled, it first removes what it has made. With `dry`, it ends once it has said its plan."""
@@ -91,8 +90,8 @@ class DeployedCheck:
                 return
             self._report.planned = len(self._listed(reading.READING))
             self._report.planned += len(self._listed(probing.PROBING)) + 1 if plan else 0
-            for step in self._listed(reading.READING):
-                await self._attempt(step, trial, trial)
+            for scenario in self._listed(reading.READING):
+                await self._attempt(scenario, trial, trial)
             if plan:
                 await self._disrupt(trial, plan)
             self._report.inconclusive = self._why_inconclusive(trial)
@@ -100,7 +99,7 @@ class DeployedCheck:
         finally:
             self._report.seconds = time.monotonic() - began
 
-    async def _prepare(self) -> tuple[Trial, Plan | None]:
+    async def _prepare(self) -> tuple[DeployedRun, ProbePlan | None]:
         settings, report, plan = self._settings, self._report, None
         survey = await take_survey(self._cluster, settings.node, dra=bool(settings.drivers or not settings.resources))
         if not survey.node.ready:
@@ -127,9 +126,9 @@ class DeployedCheck:
         self._audience.announce(lines)
         report.resources, report.drivers = resources, drivers
         report.kubelet_version = survey.body["status"].get("nodeInfo", {}).get("kubeletVersion", "").removeprefix("v")
-        return Trial(self._cluster, settings, survey, resources, drivers, self._timeline), plan
+        return DeployedRun(self._cluster, settings, survey, resources, drivers, self._timeline), plan
 
-    async def _disrupt(self, trial: Trial, plan: Plan) -> None:
+    async def _disrupt(self, trial: DeployedRun, plan: ProbePlan) -> None:
         if plan.leftover:
             try:
                 await self._workspace.remove(plan.leftover)
@@ -138,50 +137,46 @@ class DeployedCheck:
         probes = Probes(self._cluster, self._settings, plan, self._workspace.name, self._timeline.note)
         run = Disruption(trial, plan, self._workspace, probes, has_second=plan.devices > 1)
         try:
-            for step in self._listed(probing.PROBING):
-                await self._attempt(step, run, trial)
+            for scenario in self._listed(probing.PROBING):
+                await self._attempt(scenario, run, trial)
         finally:
             if self._workspace.is_begun:
-                removal = asyncio.create_task(self._attempt(CLEAN_UP, run, trial))
-                await finish([removal])
-                removal.result()
+                await to_the_end(self._attempt(CLEAN_UP, run, trial))
 
-    def _listed(self, steps: Sequence[Step[T]]) -> list[Step[T]]:
+    def _listed(self, scenarios: Sequence[Scenario[T]]) -> list[Scenario[T]]:
         only = self._selection.only
-        return [step for step in steps if not only or step.id in only or step.id in self._chosen]
+        return [scenario for scenario in scenarios if not only or scenario.id in only or scenario.id in self._chosen]
 
-    async def _attempt(self, step: Step[T], subject: T, trial: Trial) -> None:
+    async def _attempt(self, scenario: Scenario[T], subject: T, trial: DeployedRun) -> None:
         began, trial.recovery = time.monotonic(), None
         passed = {outcome.id for outcome in self._report.outcomes if outcome.result is Result.PASS}
-        if step is not CLEAN_UP and step.id not in self._chosen:
+        if scenario is not CLEAN_UP and scenario.id not in self._chosen:
             result, detail = Result.SKIP, "left out by --skip"
-        elif missing := [needed for needed in step.needs if needed not in passed]:
+        elif missing := [needed for needed in scenario.needs if needed not in passed]:
             result, detail = Result.SKIP, f"{missing[0]} did not pass"
         else:
-            self._audience.progress(step.id)
+            self._audience.progress(scenario.id)
             try:
-                result, detail = Result.PASS, await step.run(subject)
+                result, detail = Result.PASS, await scenario.run(subject)
             except Verdict as verdict:
                 result, detail = verdict.result, str(verdict)
             except KubeplugError as error:
                 result, detail = Result.SKIP, f"{_NOT_LET}: {error}"
         outcome = ScenarioOutcome(
-            id=step.id,
+            scenario=scenario,
             result=result,
             seconds=time.monotonic() - began,
             detail=detail[:2000],
             recovery=trial.recovery,
-            accepted=step.id in self._selection.accepted and result in (Result.FAIL, Result.WARN),
+            accepted=self._selection.accepts(scenario.id, result),
             log=None,
-            why=step.why,
-            fix=step.fix,
         )
         self._report.outcomes.append(outcome)
         if result is Result.FAIL:
             timeline = self._timeline.lines[-_TIMELINE_LINES:]
             self._report.outcomes[-1] = replace(outcome, timeline=timeline, log=await self._plugins_log(trial))
 
-    async def _plugins_log(self, trial: Trial) -> list[str] | None:
+    async def _plugins_log(self, trial: DeployedRun) -> list[str] | None:
         """None if the pod is unknown, or its log cannot be had."""
         if not (named := self._settings.plugin_pod):
             return None
@@ -199,7 +194,7 @@ class DeployedCheck:
                 return [line[:600] for log in logs for line in log.splitlines()]
         return None
 
-    def _why_inconclusive(self, trial: Trial) -> str:
+    def _why_inconclusive(self, trial: DeployedRun) -> str:
         """A run must have tried what it was asked to: each API that is checked, the probes and the restart."""
         outcomes = {outcome.id: outcome for outcome in self._report.outcomes}
         skipped = [outcome for outcome in outcomes.values() if outcome.result is Result.SKIP]

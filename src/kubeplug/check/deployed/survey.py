@@ -8,14 +8,14 @@ from kubeplug.check.deployed.rights import Right
 from kubeplug.cluster import api
 from kubeplug.cluster.api import Browser, Fields, Kind, Object
 from kubeplug.errors import ConfigError
-from kubeplug.fleet.objects import Device, Fleet, Node, Slice
+from kubeplug.fleet.objects import DeviceSummary, Fleet, NodeSummary, SliceSummary
 from kubeplug.fleet.placement import matches
+from kubeplug.fleet.selectors import selects
 from kubeplug.fleet.stock import Stock, Stocktaker
-from kubeplug.scheduling.selectors import CannotEvaluate, SelectorError, first_unmet
 
 
 @dataclass(frozen=True)
-class Target:
+class ProbeTarget:
     """What probe pods ask for: an extended resource or, with a class, a DRA driver's devices."""
 
     name: str
@@ -30,8 +30,8 @@ class Target:
 
 
 @dataclass
-class Survey:
-    node: Node
+class NodeSurvey:
+    node: NodeSummary
     body: Object
     """The Node's."""
     fleet: Fleet = field(default_factory=Fleet)
@@ -41,20 +41,19 @@ class Survey:
     def drivers(self) -> list[str]:
         return sorted({found.driver for found in self.fleet.slices})
 
-    def pools(self, driver: str) -> list[list[Slice]]:
+    def pools(self, driver: str) -> list[list[SliceSummary]]:
         """The newest slices of each."""
         return [pool for pool in Stocktaker(self.fleet).pools if pool[0].driver == driver]
 
-    def devices(self, driver: str) -> list[Device]:
+    def devices(self, driver: str) -> list[DeviceSummary]:
         return [device for pool in self.pools(driver) for found in pool for device in found.devices]
 
-    def may_select(self, device_class: str, devices: Sequence[Device]) -> list[Device]:
+    def may_select(self, device_class: str, devices: Sequence[DeviceSummary]) -> list[DeviceSummary]:
         """With those for which a selector cannot be read."""
         found = self.fleet.classes.get(device_class)
-        verdicts = [(each, selects(found.selectors, each)) for each in devices] if found else []
-        return [device for device, verdict in verdicts if verdict is True or isinstance(verdict, CannotEvaluate)]
+        return [each for each in devices if selects(found.selectors, each) is not False] if found else []
 
-    def stock(self, target: Target) -> Stock:
+    def stock(self, target: ProbeTarget) -> Stock:
         taker = Stocktaker(self.fleet)
         if not target.is_dra:
             return taker.of_resource(self.node, target.name)
@@ -65,18 +64,10 @@ class Survey:
         return stock
 
 
-def selects(selectors: Sequence[str], device: Device) -> bool | SelectorError:
-    """With the error, since one that a device causes is a finding."""
-    try:
-        return first_unmet(selectors, device.published()) is None
-    except SelectorError as error:
-        return error
-
-
-async def take_survey(browser: Browser, node: str, *, dra: bool = True, claims: bool = False) -> Survey:
+async def take_survey(browser: Browser, node: str, *, dra: bool = True, claims: bool = False) -> NodeSurvey:
     """What the user may not list is in `fleet.unread`. Claims are the only kind that is read for all nodes."""
     body = await _get_node(browser, node)
-    survey = Survey(Node.of(body), body)
+    survey = NodeSurvey(NodeSummary.of(body), body)
     fleet = survey.fleet
     fleet.add_node(body)
 
@@ -100,7 +91,7 @@ async def take_survey(browser: Browser, node: str, *, dra: bool = True, claims: 
         await read(api.RESOURCE_SLICES, own.append, api.slices_of(node))
         await read(api.RESOURCE_SLICES, common.append, api.slices_of(""))
         own += _reaching(survey.node, common)
-        fleet.slices = list(map(Slice.of, own))
+        fleet.slices = list(map(SliceSummary.of, own))
         await read(api.DEVICE_CLASSES, fleet.add_class)
     if fleet.slices:
         await read(api.DEVICE_TAINT_RULES, fleet.add_taint_rule)
@@ -128,7 +119,7 @@ async def _get_node(browser: Browser, name: str) -> Object:
         raise ConfigError(f"there is no node {name!r}; {fix}") from None
 
 
-def _reaching(node: Node, bodies: Sequence[Object]) -> list[Object]:
+def _reaching(node: NodeSummary, bodies: Sequence[Object]) -> list[Object]:
     """Of slices that are no one node's, the pools that this node reaches. Each keeps all its slices, to be counted."""
 
     def reaches(place: Object) -> bool:

@@ -12,11 +12,12 @@ from kubeplug.check.scenario import Fail, Skip, Suite, Warn, judge, some
 from kubeplug.model.edits import Edits
 from kubeplug.model.text import counted
 from kubeplug.node.kubelet.devicemanager.allocator import merge_responses
+from kubeplug.node.runtime.cdi import ANNOTATION_PREFIX, annotated_names
 from kubeplug.node.runtime.links import follow_links
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import RpcError, Status
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 SAMPLE = 64
 _ONE = ["dp.allocate-one"]
@@ -55,9 +56,8 @@ async def ask_for(harness: Harness, resource: str, ids: Sequence[str]) -> Contai
         return None
     edits = reply.containers[0]
     merged, _ = merge_responses([edits])
-    annotated = {key: value for key, value in edits.annotations.items() if key.startswith("cdi.k8s.io/")}
-    names = [*merged.cdi_devices, *(name for value in annotated.values() for name in value.split(","))]
-    others = {key: value for key, value in edits.annotations.items() if key not in annotated}
+    names = [*merged.cdi_devices, *annotated_names(edits.annotations)]
+    others = {key: value for key, value in edits.annotations.items() if not key.startswith(ANNOTATION_PREFIX)}
     return ContainerAnswer(
         resource,
         ids,
@@ -269,9 +269,8 @@ def _shared_paths(given: ContainerAnswer) -> Iterator[tuple[str, list[str]]]:
 )
 async def cdi_names(harness: Harness) -> str:
     names = {name for given in await judged_answers(harness) for name in given.cdi_names}
-    if names and harness.runtime.unresolved(
-        names
-    ):  # The answers may be from an earlier node, whose specs went with it.
+    # The answers may be from an earlier node, whose specs went with it.
+    if names and harness.runtime.unresolved(names):
         harness.findings.pop(_singles)
         harness.findings.pop(_several, None)
         names = {name for given in await judged_answers(harness) for name in given.cdi_names}

@@ -14,7 +14,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.model.text import counted
 from kubeplug.node import PodError
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 NEEDS_PODS = [
     *("dp.allocate-one", "dp.allocate-repeated", "dp.preferred-allocation", "dp.pre-start"),

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from kubeplug.check.harness import Harness
-from kubeplug.check.process import Usage
+from kubeplug.check.process import ProcessUsage
 from kubeplug.check.recovery import SETTLE, restart_kubelet
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _ROUND = 15
 _ROUNDS = 3  # The first one only warms up pools and heaps.
@@ -18,13 +18,13 @@ _ALLOWED = {"descriptors": 0.4, "threads": 0.4, "memory": 256 * 1024}
 """Growth for each restart."""
 
 
-def _leaks(usages: Sequence[Usage], measure: str) -> bool:
+def _leaks(usages: Sequence[ProcessUsage], measure: str) -> bool:
     """A leak grows in every round. A pool or a heap levels off."""
     values = [getattr(usage, measure) for usage in usages]
     return all(after - before > _ALLOWED[measure] * _ROUND for before, after in pairwise(values))
 
 
-async def _soak(harness: Harness) -> Sequence[Usage]:
+async def _soak(harness: Harness) -> Sequence[ProcessUsage]:
     """The usage after each round. It runs once for all three scenarios."""
     if _soak not in harness.findings:
         try:
@@ -37,13 +37,13 @@ async def _soak(harness: Harness) -> Sequence[Usage]:
     return list(found)
 
 
-async def _measure(harness: Harness) -> list[Usage]:
+async def _measure(harness: Harness) -> list[ProcessUsage]:
     longest_round = harness.timeouts.wait / 2
     too_slow = Skip(f"it recovers too slowly for {_ROUND} restarts in {longest_round:g} s")
     if (known := harness.findings.get("kubelet restart")) and known.seconds > harness.timeouts.slow / 2:
         raise too_slow
 
-    async def one_round() -> Usage:
+    async def one_round() -> ProcessUsage:
         began = time.monotonic()
         for _ in range(_ROUND):
             await _restart(harness)

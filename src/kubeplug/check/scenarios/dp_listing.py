@@ -10,7 +10,7 @@ from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import MAX_MESSAGE_BYTES, Status
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 
 def _accepted(harness: Harness) -> list[Endpoint]:

@@ -25,7 +25,7 @@ from kubeplug.check.scenarios.dp_answers import contents_by_id
 from kubeplug.check.sharing import Contents, swaps
 from kubeplug.node import Phase
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 # They put the next restart before, inside and just after a quick plugin's registration.
 _BURST_PAUSES = (0, 0.001, 0.1, 0.003, 0.03, 0, 0.01, 0.002)

@@ -13,10 +13,9 @@ from kubeplug.cluster.api import RESOURCE_CLAIMS, Object
 from kubeplug.errors import KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
-from kubeplug.node.controlplane.scheduler import results_of
 from kubeplug.node.controlplane.slices import is_tainted
 from kubeplug.node.kubelet.dramanager.endpoint import claims_request
-from kubeplug.scheduling.claims import Request, Unschedulable
+from kubeplug.scheduling.claims import Request, Unschedulable, results_of
 from kubeplug.scheduling.devices import PublishedDevice
 from kubeplug.wire import dra_methods
 from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
@@ -24,7 +23,7 @@ from kubeplug.wire.rpc import Reply, RpcError, Status, Unary
 NEEDS_DEVICES = ["dra.slices-published", "dra.slices-complete"]
 NEEDS_PREPARE = [*NEEDS_DEVICES, "dra.endpoint", "dra.prepare"]
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 
 @dataclass(frozen=True)

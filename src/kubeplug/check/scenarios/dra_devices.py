@@ -13,7 +13,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import counted
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _SAMPLE = 8
 NEEDS_CDI = [*NEEDS_PREPARE, "dra.cdi-names"]

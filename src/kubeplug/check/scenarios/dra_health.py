@@ -15,7 +15,7 @@ from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.rpc import RpcError
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _Key = tuple[str, str]
 

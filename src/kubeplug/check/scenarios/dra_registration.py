@@ -7,6 +7,7 @@ from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, Warn, duration, is_refusal, judge, some
 from kubeplug.check.scenarios.start import CLOSE_TO_LIMIT, missed_for_load, plugin_infos
 from kubeplug.cluster.api import Object
+from kubeplug.model.limits import LONGEST_DRIVER_NAME
 from kubeplug.model.names import domain_problem
 from kubeplug.model.text import counted
 from kubeplug.node.kubelet.pluginmanager import PluginInfo
@@ -15,9 +16,7 @@ from kubeplug.wire import dra_methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.rpc import RpcError, Status
 
-SUITE = Suite()
-
-_LONGEST_NAME = 63
+SUITE = Suite[Harness]()
 
 
 def _registered(harness: Harness) -> list[PluginInfo]:
@@ -40,7 +39,7 @@ async def get_info(harness: Harness) -> str:
     for call in answered.values():
         if call.reply.type != dra_methods.PLUGIN_TYPE:
             failures.append(f"the type is {call.reply.type!r}, not {dra_methods.PLUGIN_TYPE}")
-        elif problem := domain_problem(call.reply.name.lower().replace("kubernetes.io", "k8s.io"), _LONGEST_NAME):
+        elif problem := domain_problem(call.reply.name.lower().replace("kubernetes.io", "k8s.io"), LONGEST_DRIVER_NAME):
             failures.append(f"no ResourceSlice can have this driver name: {problem}")
     judge(
         failures=failures, warnings=[f"at first, {call.error}" for call in missed if not missed_for_load(harness, call)]

@@ -25,7 +25,7 @@ from kubeplug.check.scenarios.dra_claims import (
 )
 from kubeplug.cluster.api import RESOURCE_SLICES, slices_of
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _NEEDS_CDI = [*NEEDS_PREPARE, "dra.cdi-names", "dra.sigkill"]
 _SLICES_IN_DOUBT = "dra.slices-wiped has already waited for them"

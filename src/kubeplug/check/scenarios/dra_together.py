@@ -5,7 +5,7 @@ from kubeplug.check.scenario import Fail, Suite, some
 from kubeplug.check.scenarios.dra_claims import DriverClaims, for_each_driver
 from kubeplug.check.scenarios.dra_devices import NEEDS_CDI, claim_each, prepared_contents
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _OTHER_DRIVER = "other.kubeplug-check.test"
 

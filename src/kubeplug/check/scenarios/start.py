@@ -9,7 +9,7 @@ from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.wire import methods
 from kubeplug.wire.rpc import Status
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 CLOSE_TO_LIMIT = 0.7
 

@@ -5,7 +5,7 @@ import time
 from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Suite, judge
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 _WATCHED = 2.0
 

@@ -9,7 +9,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.text import counted
 from kubeplug.node import Request
 
-SUITE = Suite()
+SUITE = Suite[Harness]()
 
 
 @SUITE.add(

@@ -30,7 +30,7 @@ def _names(_context: click.Context, _option: click.Parameter, values: tuple[str,
     "--timeout",
     default=10.0,
     callback=_seconds,
-    show_default=True,
+    show_default="10; with --deployed, 120",
     metavar="SECONDS",
     help="How long to wait for each answer or recovery. A start gets twice that, and a fifth of it counts as slow.",
 )

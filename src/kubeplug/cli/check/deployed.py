@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from kubeplug.check.deployed.settings import DeployedSettings
 
 _IMAGE = "busybox:1.37"
-_TIMEOUT = 120.0
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "deployed": {"is_flag": True, "help": "Check a plugin that runs in a cluster, through the API server."},
@@ -186,7 +185,7 @@ def _settings(flags: dict[str, Any]) -> "DeployedSettings":
         shared=flags["shared"],
         exclusive=flags["exclusive"],
         tolerate=[taint.partition(":")[0].partition("=")[0] for taint in flags["tolerate"]],
-        timeout=flags["timeout"] if _is_given("timeout") else _TIMEOUT,
+        timeout=flags["timeout"] if _is_given("timeout") else DeployedSettings.timeout,
         clean_up_command=shlex.join(again + ["--kubeconfig", str(flags["kubeconfig"])] * bool(flags["kubeconfig"])),
     )
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any
 
 import click
 from rich.console import Console
@@ -12,23 +12,14 @@ from rich.text import Text
 from kubeplug.check.catalog import Selection
 from kubeplug.check.reports import Report, count_results, evidence, explanation
 from kubeplug.check.runner import Progress
-from kubeplug.check.scenario import Result, ScenarioOutcome, duration, some
+from kubeplug.check.scenario import Result, Scenario, ScenarioOutcome, duration, some
 from kubeplug.check.scenarios.start import START
 from kubeplug.terminal.tables import make_console, plain, table
 
 _STYLES = {Result.PASS: "green", Result.WARN: "yellow", Result.FAIL: "bold red", Result.SKIP: "dim"}
 
 
-class Described(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def why(self) -> str: ...
-    @property
-    def fix(self) -> str: ...
-
-
-def print_scenarios(scenarios: Sequence[Described], output: str) -> None:
+def print_scenarios(scenarios: Sequence[Scenario[Any]], output: str) -> None:
     if output == "json":
         click.echo(json.dumps({"scenarios": [{"id": s.id, "why": s.why, "fix": s.fix} for s in scenarios]}, indent=2))
         return

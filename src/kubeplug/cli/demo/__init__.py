@@ -21,20 +21,31 @@ _SIMULATED_GPUS = "{use: simulated, options: {count: 4}}"
 def demo(flags: Flags, log_level: str) -> None:
     """Serve the drivers to an embedded node, start pods, restart it, and show the recovery.
 
-    It needs no cluster and no root. It runs no containers, but it does call the drivers' hooks. With no
-    config, it serves simulated GPUs and whichever of fuse, tun and kvm exist here. A driver that supports
-    only DRA is served that way.
+    It needs no cluster and no root. It runs no containers, but it does call the drivers' hooks. A driver
+    that supports only DRA is served that way.
+
+    With no config, it serves simulated GPUs and whichever of fuse, tun and kvm exist here. It then replugs
+    two made-up USB sticks, and shows how a held one is kept from a second pod.
     """
-    from kubeplug.cli.demo.tour import tour
+    from kubeplug.cli.demo.sticks import show_sticks
+    from kubeplug.cli.demo.tour import Narrator, tour
     from kubeplug.config.drivers import load_drivers
     from kubeplug.config.settings import load_settings
 
     set_up_logging(log_level, timestamps=False)
     if log_level == "warning":
         logging.getLogger("kubeplug.plugin.inventory.changelog").setLevel(logging.CRITICAL)  # The tour says the same.
+        if not _has_config(flags):
+            logging.getLogger("kubeplug.plugin.holdings").setLevel(logging.ERROR)  # So do the sticks.
     settings = load_settings(_with_defaults(flags))
     loaded = load_drivers(_with_suitable_apis(settings) if flags.api is None else settings)
-    if (succeeded := run_until_signalled(tour(loaded.drivers, loaded.failures, flags.host_root))) is None:
+
+    async def show() -> bool:
+        narrator = Narrator()
+        recovered = await tour(narrator, loaded.drivers, loaded.failures, flags.host_root)
+        return recovered and (_has_config(flags) or await show_sticks(narrator))
+
+    if (succeeded := run_until_signalled(show())) is None:
         raise click.Abort
     click.get_current_context().exit(2 if loaded.failures else 0 if succeeded else 1)
 
@@ -42,7 +53,7 @@ def demo(flags: Flags, log_level: str) -> None:
 def _with_suitable_apis(settings: Settings) -> Settings:
     from kubeplug.config.drivers import LOAD_TIMEOUT, find_driver_class
     from kubeplug.driver import Api, api_problem
-    from kubeplug.system.deadline import call_within
+    from kubeplug.system.threads import call_within
 
     def suited(entry: DriverEntry) -> DriverEntry:
         with suppress(Exception, SystemExit):  # Loading it says what is wrong.
@@ -54,8 +65,12 @@ def _with_suitable_apis(settings: Settings) -> Settings:
     return replace(settings, drivers=tuple(map(suited, settings.drivers)))
 
 
+def _has_config(flags: Flags) -> bool:
+    return bool(flags.config or flags.drivers or flags.devices)
+
+
 def _with_defaults(flags: Flags) -> Flags:
-    if flags.config or flags.drivers or flags.devices:
+    if _has_config(flags):
         return flags
     devices = [
         f"{{name: {name}, groups: [{{count: 10, paths: [{path}]}}]}}"

@@ -1,9 +1,9 @@
-"""The steps of `kubeplug demo`. Each shows what the embedded node saw, and says whether that was right."""
+"""The demo's restart and reboot. Each step shows what the embedded node saw, and says whether that was right."""
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from kubeplug.driver import Api, Driver
@@ -14,7 +14,7 @@ from kubeplug.node.layout import short_temporary_directory
 from kubeplug.node.readiness import has_caught_up
 from kubeplug.plugin.discover_once import summarise
 from kubeplug.plugin.paths import KubeletPaths
-from kubeplug.plugin.serve import serve_drivers
+from kubeplug.plugin.serve import Serving, serve_drivers
 from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, print_devices, table
 
 _RECOVERY_TIMEOUT = 10.0
@@ -23,7 +23,27 @@ _HOST_CDI = "etc/cdi", "run/cdi"
 _LONGEST_ROOT = 50  # Leaves room for the sockets' names.
 
 
-async def tour(drivers: Sequence[tuple[Driver, Api]], failures: Sequence[str], host_root: Path) -> bool:
+class Narrator:
+    """Prints numbered steps, and whether each went well."""
+
+    def __init__(self) -> None:
+        self.console = make_console()
+        self._headings = 0
+
+    def heading(self, text: str) -> None:
+        self._headings += 1
+        self.console.print("\n" * (self._headings > 1), plain(f"{self._headings}. {text}", "bold cyan"), sep="")
+
+    def verdict(self, fine: bool, text: str) -> bool:
+        self.console.print(plain(text, "green" if fine else "red"))
+        return fine
+
+
+@asynccontextmanager
+async def served_to_a_node(
+    drivers: Sequence[tuple[Driver, Api]], host_root: Path
+) -> AsyncIterator[tuple[Node, Serving]]:
+    """Enters once the drivers have discovered."""
     with short_temporary_directory("kubeplug-", _LONGEST_ROOT) as root:
         async with (
             Node(
@@ -33,34 +53,31 @@ async def tour(drivers: Sequence[tuple[Driver, Api]], failures: Sequence[str], h
                 drivers, KubeletPaths.under(Path(root)), node_name=node.node_name, cluster=node.cluster
             ) as serving,
         ):
-            steps = _Tour(node, {api for _, api in drivers})
             await serving.discovered()
-            found = summarise(serving.inventories, [plugin.inventory for plugin in serving.dra])
-            steps.heading(f"Devices, served to an embedded node (kubelet {node.kubelet_version})")
-            print_devices(steps.console, found.devices, found.notes, [*failures, *found.problems], found.labels)
-            healthy: Counter[str] = Counter()
-            for _, device in found.devices:
-                if device.health is Health.HEALTHY and not device.taints:
-                    healthy[device.resource] += device.replica_count
-            if not healthy:
-                return steps.verdict(False, "No device is healthy, so there is no pod to start.")
-            return await steps.run(healthy) and not found.problems
+            yield node, serving
+
+
+async def tour(
+    narrator: Narrator, drivers: Sequence[tuple[Driver, Api]], failures: Sequence[str], host_root: Path
+) -> bool:
+    async with served_to_a_node(drivers, host_root) as (node, serving):
+        found = summarise(serving.inventories, [plugin.inventory for plugin in serving.dra])
+        narrator.heading(f"Devices, served to an embedded node (kubelet {node.kubelet_version})")
+        print_devices(narrator.console, found.devices, found.notes, [*failures, *found.problems], found.labels)
+        healthy: Counter[str] = Counter()
+        for _, device in found.devices:
+            if device.health is Health.HEALTHY and not device.taints:
+                healthy[device.resource] += device.replica_count
+        if not healthy:
+            return narrator.verdict(False, "No device is healthy, so there is no pod to start.")
+        return await _Tour(narrator, node, {api for _, api in drivers}).run(healthy) and not found.problems
 
 
 class _Tour:
-    def __init__(self, node: Node, apis: Set[Api]) -> None:
-        self.console = make_console()
+    def __init__(self, narrator: Narrator, node: Node, apis: Set[Api]) -> None:
+        self.console, self.heading, self.verdict = narrator.console, narrator.heading, narrator.verdict
         self._node, self._apis = node, apis
-        self._headings = 0
         self._pod_timeout = node.timers.prepare + _RECOVERY_TIMEOUT
-
-    def heading(self, text: str) -> None:
-        self._headings += 1
-        self.console.print("\n" * (self._headings > 1), plain(f"{self._headings}. {text}", "bold cyan"), sep="")
-
-    def verdict(self, fine: bool, text: str) -> bool:
-        self.console.print(plain(text, "green" if fine else "red"))
-        return fine
 
     async def run(self, healthy: Mapping[str, int]) -> bool:
         if await self._recovery(healthy) is None:

@@ -12,6 +12,7 @@ import msgspec
 
 from kubeplug.cli.node.report import pod_report, status_report
 from kubeplug.errors import ConfigError, KubeplugError
+from kubeplug.model.text import as_utf8
 from kubeplug.node import Node, WaitTimeout
 from kubeplug.node.layout import Layout
 from kubeplug.node.objects import Manifests
@@ -130,7 +131,7 @@ async def _answer(node: Node, reader: asyncio.StreamReader) -> _Answer:
     try:
         return _Answer(await _perform(node, request))
     except KubeplugError as error:
-        text = str(error).encode(errors="backslashreplace").decode()  # It may name a path, and JSON is UTF-8.
+        text = as_utf8(str(error))  # It may name a path, and JSON is UTF-8.
         return _Answer(error=text, bad_input=isinstance(error, ConfigError))
 
 

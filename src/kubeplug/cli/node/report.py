@@ -3,11 +3,10 @@
 from typing import Any
 
 from kubeplug.model.device import Health
-from kubeplug.model.text import printable
+from kubeplug.model.text import excerpt, printable
 from kubeplug.node import Container, Node, Pod
 from kubeplug.node.kubelet.devicemanager.endpoint import Endpoint
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint
-from kubeplug.node.timeline import excerpt
 from kubeplug.terminal.edits_json import edits_as_json
 from kubeplug.wire.dra_methods import PLUGIN_TYPE
 

@@ -14,10 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from kubeplug.cli.node.report import status_report
-from kubeplug.model.text import name_some
+from kubeplug.model.text import excerpt, name_some
 from kubeplug.node import Event, Node
 from kubeplug.node.pods import pod_key
-from kubeplug.node.timeline import excerpt
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.terminal.edits_json import edits_from_json
 from kubeplug.terminal.tables import describe_edits, health_text, make_console, plain, table

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from kubeplug.config.settings import Flags, require_host_root
+from kubeplug.config.settings import require_host_root
 from kubeplug.errors import KubeplugError
-from kubeplug.terminal.options import PATH, option
+from kubeplug.terminal.options import host_root_option
 
 
 @click.command()
-@option("--host-root", type=PATH, metavar="DIR", default="/", help="Where the host's /dev and /sys are seen.")
+@host_root_option
 def suggest(host_root: Path) -> None:
     """Print a commented config for what this machine has: GPUs, NPUs, NICs, serial sticks, cameras and KVM.
 
@@ -20,7 +20,7 @@ def suggest(host_root: Path) -> None:
     from kubeplug.cli.suggest.survey import survey
     from kubeplug.cli.suggest.text import render
 
-    require_host_root(Flags(host_root=host_root))
+    require_host_root(host_root)
     try:
         findings = linux.scan(host_root.absolute(), survey)
     except OSError as error:

@@ -11,9 +11,8 @@ from http import HTTPStatus
 import h11
 
 from kubeplug.errors import ConfigError, describe
-from kubeplug.system.accepting import Acceptor
-from kubeplug.system.descriptors import descriptor_share
-from kubeplug.system.forks import close_on_fork
+from kubeplug.system.descriptors import close_on_fork, descriptor_share
+from kubeplug.system.sockets import Acceptor
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from kubeplug import Device, DeviceNode, Edits, Health, Note, Version
 from kubeplug.drivers.amd import kfd
 from kubeplug.drivers.amd.cards import VENDOR, Card, Gpu
 from kubeplug.drivers.amd.options import RESOURCE, AmdOptions
+from kubeplug.drivers.attributes import cut_to_fit
 
 _MODEL_NUMBER = re.compile(r"(?<![a-z0-9])mi[0-9]+[a-z]*", re.IGNORECASE)
 
@@ -91,7 +92,7 @@ def _attributes(card: Card, gpu: Gpu) -> dict[str, str | int]:
         "cardIndex": gpu.card_minor,
         "renderIndex": gpu.render_minor,
         "family": card.family,
-        "productName": card.product_name.encode()[:64].decode(errors="ignore"),
+        "productName": cut_to_fit(card.product_name),
         "driverVersion": Version(".".join(map(str, [*numbers, 0, 0, 0][:3]))),
         "driverSrcVersion": card.driver_src_version,
         "partitionProfile": card.mode,

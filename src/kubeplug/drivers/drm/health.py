@@ -1,7 +1,7 @@
 """The signs of a sick card that are the same for every vendor."""
 
 import os
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable
 from pathlib import Path
 
 from kubeplug import linux
@@ -20,13 +20,12 @@ class CardWatch:
         self._wedges = Wedges(host_root, state_directory and state_directory / "wedged")
         self._thermometer = Thermometer(limits)
 
-    def changes(self, *, subsystems: Collection[str] = (), paths: Collection[str] = ()) -> AsyncIterator[None]:
-        """As `linux.changes`, always with `drm`."""
-        return linux.changes(self._root, subsystems={"drm", *subsystems}, paths=paths, on_uevent=self.hear)
-
-    def hear(self, uevent: Mapping[str, str]) -> None:
-        """Takes the uevents of `drm`, from a driver that does not use `changes`."""
-        self._wedges.hear(uevent)
+    def changes(
+        self, *, subsystems: Collection[str] = (), paths: Collection[str] = ()
+    ) -> AsyncIterator[set[linux.Change] | None]:
+        """As `linux.detailed_changes`, always with `drm`."""
+        subsystems = {"drm", *subsystems}
+        return linux.detailed_changes(self._root, subsystems=subsystems, paths=paths, on_uevent=self._wedges.hear)
 
     def problem(self, card: linux.PciFunction) -> str | None:
         """Says why a card cannot be used. The text stays the same while the cause does."""
@@ -40,6 +39,16 @@ class CardWatch:
         if linux.unless_absent(_read_header, linux.locate(f"{card.path}/config", self._root)) == _NO_ANSWER:
             return "it does not answer on the PCI bus; check its power and its slot"
         return self._thermometer.problem(card)
+
+
+def cards_with_news(changes: Iterable[linux.Change], known: Collection[str]) -> set[str] | None:
+    """Returns the addresses of the cards whose health may have changed. None if one may have come or gone."""
+    addresses = set()
+    for change in changes:
+        if (change.subsystem, change.action) != ("drm", "change") or (address := change.pci_address or "") not in known:
+            return None
+        addresses.add(address)
+    return addresses
 
 
 def is_asleep(card: linux.PciFunction) -> bool:

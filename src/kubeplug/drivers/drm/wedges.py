@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -24,7 +24,7 @@ _CARD = re.compile(r"/devices/(?:.*/)?([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0
 class Wedge(msgspec.Struct, frozen=True):
     version: Literal[1]
     boot: str
-    card: str
+    card: Annotated[str, msgspec.Meta(pattern=r"\A/[^\x00]*\Z")]
     """The host's path of its directory."""
     inode: int
     recovery: str

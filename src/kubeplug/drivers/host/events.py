@@ -1,6 +1,7 @@
-"""Says which changes of the host matter to a config."""
+"""Says which changes of the host matter to a config, and to which of its resources."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kubeplug import linux
@@ -10,9 +11,26 @@ from kubeplug.drivers.host.pci import OWN_NODES
 from kubeplug.drivers.host.view import NODE_KINDS
 
 
-def changes(groups: Sequence[Group], root: Path) -> AsyncIterator[None]:
-    patterns, subsystems = _interests(groups)
-    return linux.changes(root, subsystems=subsystems, paths={watch_pattern(pattern) for pattern in patterns})
+class Interests:
+    def __init__(self, resources: Mapping[str, Sequence[Group]]) -> None:
+        self._by_path: defaultdict[str, list[str]] = defaultdict(list)
+        self._by_subsystem: defaultdict[str, list[str]] = defaultdict(list)
+        for resource, groups in resources.items():
+            patterns, subsystems = _interests(groups)
+            for pattern in patterns:
+                self._by_path[watch_pattern(pattern)].append(resource)
+            for subsystem in subsystems:
+                self._by_subsystem[subsystem].append(resource)
+
+    def changes(self, root: Path) -> AsyncIterator[set[linux.Change] | None]:
+        return linux.detailed_changes(root, subsystems=list(self._by_subsystem), paths=list(self._by_path))
+
+    def resources(self, changes: Iterable[linux.Change]) -> set[str]:
+        return {
+            resource
+            for change in changes
+            for resource in (self._by_subsystem[change.subsystem] if change.subsystem else self._by_path[change.path])
+        }
 
 
 def _interests(groups: Sequence[Group]) -> tuple[set[str], set[str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kubeplug.drivers.attributes import LONGEST_ATTRIBUTE
+from kubeplug.drivers.attributes import cut_to_fit
 from kubeplug.linux import PciFunction, UsbDevice
 
 Attributes = dict[str, str | int]
@@ -39,9 +39,7 @@ def is_bridge(function: PciFunction) -> bool:
 def attributes(values: Mapping[str, str | int | None]) -> Attributes:
     """Drops the unknown values, and cuts text to what a ResourceSlice takes."""
     return {
-        name: value.encode(errors="replace")[:LONGEST_ATTRIBUTE].decode(errors="ignore")
-        if isinstance(value, str)
-        else value
+        name: cut_to_fit(value) if isinstance(value, str) else value
         for name, value in values.items()
         if value is not None and value != ""
     }

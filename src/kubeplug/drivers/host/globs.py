@@ -146,14 +146,6 @@ def list_names(directory: str, root: Path) -> list[str]:
     return _listing(directory, root)[1]
 
 
-def locate(host_path: str, root: Path) -> str:
-    """Returns the path by which this process opens `host_path`. A loop of links gives "", which opens nothing."""
-    try:
-        return linux.locate(host_path, root)
-    except OSError:
-        return ""
-
-
 def watch_pattern(pattern: str) -> str:
     """Returns a glob for `linux.changes` that matches at least what `pattern` does."""
     parts = [re.sub(r"[\[\\].*", "*", part, flags=re.DOTALL) for part in components(pattern)]

@@ -102,12 +102,15 @@ def _hardware(file: File, origin: Origin, view: View, names: UsbNames) -> Sequen
     """Names the USB devices and PCI functions that a file reaches, as `usb` and `pci` groups name them."""
     owner, interface = origin
     if isinstance(owner, UsbDevice):
+        view.buses.add("usb")
         return names.hardware(owner, interface)
     if owner:
+        view.buses.add("pci")
         whole = owner.hardware
         is_whole = file.path.startswith(("/dev/dri/", "/dev/accel/", "/dev/vfio/devices/"))
         return [whole if is_whole else f"{whole}/{_path_name(os.path.basename(file.path))}"]
     if found := _VFIO_GROUP.fullmatch(file.path):
+        view.buses.add("pci")
         return [function.hardware for function in view.sysfs.iommu_group(int(found[1]))]
     if file.type != stat.S_IFDIR or not file.path.startswith("/dev/"):
         return ()

@@ -1,7 +1,6 @@
 """IDs and names of hardware for USB devices, which outlast replugging, new device numbers and new bus numbers."""
 
 import hashlib
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence, Set
@@ -12,11 +11,9 @@ from typing import Literal
 
 import msgspec
 
-from kubeplug import make_directories, write_atomically
 from kubeplug.drivers.host.view import View
+from kubeplug.drivers.state_file import StateFile
 from kubeplug.linux import Unreadable, UsbDevice
-
-log = logging.getLogger(__name__)
 
 _LONGEST_CHANGE = 30.0
 """Seconds for which a device may be away while it loads firmware or switches its mode."""
@@ -87,10 +84,10 @@ class UsbNames:
     """
 
     def __init__(self, state_directory: Path | None) -> None:
-        self._path = state_directory and state_directory / "usb-serials.json"
+        consequence = "a reload or a restart may give some USB devices new IDs"
+        self._file = StateFile(state_directory, "usb-serials.json", _Serials, consequence=consequence)
         self._serials = _Serials(1, {}, set())
         self._write_failed = False
-        self._warned: set[str] = set()
         self._left_at: dict[str, float] = {}
         self._present: dict[str, tuple[str, _Occupant, Sequence[str]]] = {}
         """Each observed device's physical port, description and names of hardware, by its name in sysfs."""
@@ -103,7 +100,7 @@ class UsbNames:
 
         `named` has the vendors whose devices get IDs, or None for all. Others are read only once they matter.
         """
-        stored, known = self._load(), self._serials
+        stored, known = self._file.load() or _Serials(1, {}, set()), self._serials
         first, second = (known, stored) if self._write_failed else (stored, known)
         ports = dict(first.ports or second.ports)
         self._serials = _Serials(1, second.owners | first.owners, known.shared | stored.shared, ports)
@@ -115,8 +112,8 @@ class UsbNames:
         yield
         del self._view
         self._present = {}
-        if self._path and self._serials != stored:
-            self._save(self._path)
+        if self._serials != stored:
+            self._write_failed = not self._file.save(self._serials)
 
     def name(self, device: UsbDevice) -> str:
         _, occupant, _ = self._present[device.name]
@@ -200,28 +197,3 @@ class UsbNames:
         for port in filter(self._is_overdue, empty):
             if (occupant := ports.pop(port)).former:
                 ports[port] = msgspec.structs.replace(occupant, gone=True)
-
-    def _load(self) -> _Serials:
-        try:
-            with (unreadable := Unreadable()):  # Out of descriptors, new IDs must not take the place of the stored.
-                if self._path and self._path.is_file():
-                    return msgspec.json.decode(self._path.read_bytes(), type=_Serials)
-            if unreadable.errors:
-                self._warn_once(f"{self._path} is unreadable ({unreadable.errors[0].strerror})")
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            self._warn_once(f"{self._path} is unreadable ({error})")
-        return _Serials(1, {}, set())
-
-    def _save(self, path: Path) -> None:
-        try:
-            make_directories(path.parent, 0o700)
-            write_atomically(path, msgspec.json.encode(self._serials, order="deterministic"))
-            self._write_failed = False
-        except OSError as error:
-            self._warn_once(f"cannot write {path} ({error.strerror})")
-            self._write_failed = True
-
-    def _warn_once(self, problem: str) -> None:
-        if problem not in self._warned:
-            self._warned.add(problem)
-            log.warning("%s, so a reload or a restart may give some USB devices new IDs", problem)

@@ -49,6 +49,8 @@ class View:
         self.sysfs = sysfs
         self.unreadable = sysfs.unreadable
         self.reach = Reach()
+        self.buses: set[str] = set()
+        """`usb` or `pci`, once a path has led to such hardware."""
         self._listed: dict[str, Entry] = {}
         self._root_hubs: dict[str, tuple[str, str]] = {}
 

@@ -18,6 +18,7 @@ class Card:
     """The kernel's name for it, such as `card0`, which may be another's after a reboot. VFIO gives it none."""
     aliases: Sequence[str] = ()
     """What else a config may call it."""
+    management_nodes: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:

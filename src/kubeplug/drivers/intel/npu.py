@@ -26,7 +26,7 @@ class IntelNpu(Driver[NpuOptions]):
     def _watch(self) -> CardWatch:
         return CardWatch(self.options.root(self.host_root), self.state_directory)
 
-    def changes(self) -> AsyncIterator[None]:
+    def changes(self) -> AsyncIterator[object]:
         return self._watch.changes(subsystems=["accel", "pci"], paths=["/dev/accel/*"])
 
     def discover(self) -> list[Device | Label | Note]:

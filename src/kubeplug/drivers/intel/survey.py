@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kubeplug import Device, DeviceNode, Edits, Label, Mount, Note, linux, name_some
 from kubeplug.drivers.drm import CardWatch, sensors
 from kubeplug.drivers.intel import health
-from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer, without_vendor
+from kubeplug.drivers.intel.cards import VENDOR, Card, describe, device_nodes, left_out, offer
 from kubeplug.drivers.intel.labels import gpu_labels
 from kubeplug.drivers.intel.memory import MemorySizes
 from kubeplug.drivers.intel.models import MODELS, UNKNOWN
@@ -22,26 +22,37 @@ _NODE = re.compile(r"(card|renderD)[0-9]+")
 _INTEGRATED = "0000:00:02."
 
 
+@dataclass(frozen=True)
+class Examined:
+    """What was found of one PCI function."""
+
+    pci_class: str
+    device_id: str
+    found: list[Card | Note] = field(default_factory=list)
+
+
 class Survey:
     def __init__(
         self, sysfs: linux.Sysfs, options: GpuOptions, watch: CardWatch, memory: MemorySizes, *, for_claims: bool
     ) -> None:
+        self.examined: dict[str, Examined] = {}
+        """By address."""
         self._sysfs, self._options, self._watch, self._memory = sysfs, options, watch, memory
         self._for_claims = for_claims
-        self._management_nodes: dict[str, list[str]] = {}
 
-    def findings(self) -> Iterator[Device | Label | Note]:
-        cards, kinds = [], []
-        yield from without_vendor(self._sysfs, KERNEL_DRIVERS)
-        for function in self._sysfs.pci_functions(vendor=VENDOR):
+    def examine(self, functions: Iterable[linux.PciFunction]) -> None:
+        for function in functions:
             with self._sysfs.unreadable:
                 if function.pci_class.startswith("03") or function.names("drm"):
-                    kinds.append((function.pci_class, function.device))
-                    for found in self._examine(function):
-                        if isinstance(found, Card):
-                            cards.append(found)
-                        else:
-                            yield found
+                    examined = self.examined[function.address] = Examined(function.pci_class, function.device)
+                    examined.found.extend(self._examine(function))
+
+    def findings(self) -> Iterator[Device | Label | Note]:
+        """Reads nothing more of any card."""
+        found = [each for examined in self.examined.values() for each in examined.found]
+        cards = [each for each in found if isinstance(each, Card)]
+        kinds = [(examined.pci_class, examined.device_id) for examined in self.examined.values()]
+        yield from (each for each in found if isinstance(each, Note))
         yield from offer(cards, self._options, for_claims=self._for_claims)
         if cards and self._options.health_management:
             yield Note("healthManagement: checks of memory, bus and SoC need Intel's Level Zero sidecar, so are off")
@@ -109,7 +120,6 @@ class Survey:
         granted = device_nodes([*nodes, *mei] if self._for_claims else nodes, options)
         edits = Edits(nodes=granted, mounts=self._mounts(function, nodes))
         device = _as_gpu(function, describe(function, resource, edits, problem))
-        self._management_nodes[device.id] = mei
         if self._for_claims:
             try:
                 device = _with_capacity(device, self._memory.of(function, minor, nodes[-1]))
@@ -123,7 +133,7 @@ class Survey:
             device = replace(device, hardware=[function.hardware, f"{parent.hardware}/{function.address}"])
         if options.health_management and not sensors(function):
             yield Note(f"healthManagement: {minor} ({function}) has no temperature sensor, so no limit applies to it")
-        yield Card(device, minor, [*_model_names(function), *(node.rpartition("/")[2] for node in nodes)])
+        yield Card(device, minor, [*_model_names(function), *(node.rpartition("/")[2] for node in nodes)], mei)
 
     def _passed_through(self, function: linux.PciFunction) -> Card:
         own = [node for name in function.names("vfio-dev") if self._sysfs.file(node := f"/dev/vfio/devices/{name}")]
@@ -158,10 +168,11 @@ class Survey:
             yield Note("enableMonitoring: under DRA, a monitor claims all GPUs with adminAccess, which has their MEI")
             return
         nodes: defaultdict[str, list[DeviceNode]] = defaultdict(list)
-        for device in (card.device for card in cards):
+        for card in cards:
+            device = card.device
             is_split = self._options.monitoring_mode == "split"
             resource = f"{device.resource}_monitoring" if is_split else f"{GPU_DOMAIN}/monitoring"
-            nodes[resource] += [*device.edits.nodes, *device_nodes(self._management_nodes[device.id], self._options)]
+            nodes[resource] += [*device.edits.nodes, *device_nodes(card.management_nodes, self._options)]
         for resource, own in nodes.items():
             yield Device(id="all", resource=resource, edits=Edits(nodes=own), hardware=[resource], watches=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from kubeplug import Device, Note, Version
+from kubeplug.drivers.attributes import cut_to_fit
 from kubeplug.drivers.nvidia.hardware import Gpu, MigDevice
 from kubeplug.drivers.nvidia.options import NvidiaOptions
 
@@ -126,7 +127,7 @@ def attributes(device: GpuDevice) -> dict[str, str | int]:
         "uuid": device.uuid,
         "parentUUID": gpu.uuid if device.mig else None,
         "profile": device.mig.profile if device.mig else None,
-        "productName": gpu.product and gpu.product.encode()[:64].decode(errors="ignore"),
+        "productName": gpu.product and cut_to_fit(gpu.product),
         "brand": gpu.brand,
         "architecture": gpu.architecture,
         "cudaComputeCapability": _version(str(gpu.compute_capability)),

@@ -21,13 +21,15 @@ from kubeplug import (
     Label,
     Note,
     Prepared,
+    Update,
+    Updater,
     in_daemon_thread,
     linux,
 )
 from kubeplug.drivers.nvidia import edits, intervals, preference
 from kubeplug.drivers.nvidia.capacity import capacity, is_shareable
 from kubeplug.drivers.nvidia.cdi.toolkit import ContainerToolkit
-from kubeplug.drivers.nvidia.devices import GpuDevice, attributes, plan_offer
+from kubeplug.drivers.nvidia.devices import GpuDevice, Offer, attributes, plan_offer
 from kubeplug.drivers.nvidia.environment import with_environment
 from kubeplug.drivers.nvidia.health.policy import HealthPolicy
 from kubeplug.drivers.nvidia.installation import presence
@@ -62,6 +64,10 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         self._mps = MpsReplicas(self._host, self.options)
         self._known: dict[str, GpuDevice] = {}
         self._listed: set[str] = set()
+        self._updater = Updater()
+        self._offer = Offer()
+        self._statuses: Sequence[GpuStatus] | None = None
+        """Those from which the listed devices were made. None if they depend on more that has changed."""
 
     async def __aenter__(self) -> Self:
         await self._start_unless_idle()
@@ -83,11 +89,9 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         self._checker = (
             ContainerToolkit(self._host, self.options, os.environ, writes=False) if self._is_listing else self._toolkit
         )
-        self._readiness = Readiness(
-            self._host, self._checker, self._monitor.changed.set, for_claims=self._serves_claims
-        )
+        self._readiness = Readiness(self._host, self._checker, self._on_other_news, for_claims=self._serves_claims)
         self._monitor.start()
-        self._mps.start(self._monitor.changed.set, self.state_directory)
+        self._mps.start(self._on_other_news, self.state_directory)
 
     async def __aexit__(self, *exc_info: object) -> None:
         if not self._why_idle:
@@ -99,29 +103,56 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
     def _serves_claims(self) -> bool:
         return self.served_through is Api.DRA
 
-    async def changes(self) -> AsyncIterator[None]:
+    def changes(self) -> AsyncIterator[Update | None]:
+        return self._updater.changes(self._rescan, self._news())
+
+    async def _news(self) -> AsyncIterator[list[object] | None]:
         if self._why_idle:
             async with aclosing(linux.changes(self.host_root, subsystems=["pci"], paths=presence.NODES)) as hints:
                 while self._why_idle:
                     await anext(hints)
                     await self._start_unless_idle()
-                    yield
+                    yield None
         while await self._monitor.changed.wait():
             self._monitor.changed.clear()
-            yield
+            yield [self._monitor]
+
+    def _on_other_news(self) -> None:
+        """Prompts a discovery, since what MPS or the toolkit reports can concern any device."""
+        self._statuses = None
+        self._monitor.changed.set()
+
+    async def _rescan(self, _: object) -> dict[str, list[Device]] | None:
+        """Lists the GPUs whose health alone has changed."""
+        statuses = await self._monitor.statuses()
+        before, self._statuses = self._statuses, statuses
+        if not statuses or before is None or [each.hardware for each in before] != [each.hardware for each in statuses]:
+            return None
+        changed = {
+            new.history.gpu.uuid: new for old, new in zip(before, statuses, strict=True) if new.history and new != old
+        }
+        return {
+            uuid: [self._judged(device, status) for device in self._offer.devices if device.gpu.uuid == uuid]
+            for uuid, status in changed.items()
+        }
 
     async def discover(self) -> AsyncIterator[Device | Label | Note]:
         """Lists what the monitor knows. It calls no NVML, so a GPU that hangs cannot hold back another's Xid."""
+        async for finding in self._updater.discover_on_loop(self._findings()):
+            yield finding
+
+    async def _findings(self) -> AsyncIterator[tuple[str, Device | Label | Note]]:
+        """Yields each with its GPU's UUID, or with ""."""
         if self._why_idle:
-            yield Note(self._why_idle)
+            yield "", Note(self._why_idle)
             return
-        statuses = await self._monitor.statuses()
+        statuses = self._statuses = await self._monitor.statuses()
         if self._monitor.nvml_error and not statuses:
             if self.options.flags.fail_on_init_error:
                 raise KubeplugError(self._why_waiting())
-            yield Note(self._why_waiting())
+            yield "", Note(self._why_waiting())
         gpus = [status.history.gpu for status in statuses if status.history]
-        offer = plan_offer(gpus, self.options, for_claims=self._serves_claims)
+        offer = self._offer = plan_offer(gpus, self.options, for_claims=self._serves_claims)
         # A pod may be admitted between this discovery and its publication, so earlier devices stay known.
         self._known = self._known | {device.uuid: device for device in offer.devices}
         if statuses:
@@ -129,26 +160,32 @@ class Nvidia(Driver[NvidiaOptions, NvidiaParameters]):
         by_uuid = {status.history.gpu.uuid: status for status in statuses if status.history}
         sound = [device for device in offer.devices if by_uuid[device.gpu.uuid].reading.gpu]
         await self._readiness.follow(sound, are_all_sound=all(status.reading.gpu for status in statuses))
-        shares = self.options.consumable_shares if self._serves_claims else "disabled"
         for device in offer.devices:
-            health, message = by_uuid[device.gpu.uuid].health(device.mig.gpu_instance if device.mig else None)
-            if not message and (message := self._mps.problem(device) or ""):
-                health = Health.UNHEALTHY
-            if offer.conflict:
-                health, message = Health.UNHEALTHY, message or offer.conflict
-            listed = _listed_device(device, self._host, shares, *self._readiness.health(device.uuid, health, message))
-            yield replace(listed, edits=self._preview(device)) if self._is_listing else listed
+            yield device.gpu.uuid, self._judged(device, by_uuid[device.gpu.uuid])
         offered = {device.uuid for device in offer.devices}
         # A discovery that fails leaves the devices that it does not mention as they were.
         self._listed = self._listed | offered if offer.conflict else offered
         for uuid in sorted(self._listed - offered):
-            yield _listed_device(self._known[uuid], self._host, shares, Health.UNHEALTHY, offer.conflict)
+            yield "", _listed_device(self._known[uuid], self._host, self._shares, Health.UNHEALTHY, offer.conflict)
         for label in self._labeller.labels(self._monitor.last_known(), for_claims=self._serves_claims):
-            yield label
+            yield "", label
         for note in (*self._notes(statuses), *offer.notes) if statuses else ():
-            yield Note(note)
+            yield "", Note(note)
         if offer.conflict:
             raise KubeplugError(offer.conflict)
+
+    @property
+    def _shares(self) -> ConsumableShares:
+        return self.options.consumable_shares if self._serves_claims else "disabled"
+
+    def _judged(self, device: GpuDevice, status: "GpuStatus") -> Device:
+        health, message = status.health(device.mig.gpu_instance if device.mig else None)
+        if not message and (message := self._mps.problem(device) or ""):
+            health = Health.UNHEALTHY
+        if self._offer.conflict:
+            health, message = Health.UNHEALTHY, message or self._offer.conflict
+        listed = _listed_device(device, self._host, self._shares, *self._readiness.health(device.uuid, health, message))
+        return replace(listed, edits=self._preview(device)) if self._is_listing else listed
 
     def _preview(self, device: GpuDevice) -> Edits:
         """Returns what a container with only this device would get, which is nothing if the grant would fail."""

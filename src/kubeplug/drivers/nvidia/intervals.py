@@ -84,7 +84,7 @@ def _earlier(grant: Grant[NvidiaParameters]) -> dict[str, Interval]:
         if not (note := grant.directory / _NOTE).exists():
             return stored
         return msgspec.json.decode(read_regular_file(note), type=_State).intervals | stored
-    except msgspec.DecodeError as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         log.warning("the earlier intervals cannot be read, so Default stands in for them: %s", error)
         return {device.id: Interval.DEFAULT for device in grant.devices}
 

@@ -79,30 +79,36 @@ def find_adapters(sysfs: Sysfs) -> Iterator[Adapter]:
             by_function[owner].append(device)
     common = [CONNECTION_MANAGER] if (by_function or in_software) and sysfs.file(CONNECTION_MANAGER) else []
 
-    for function, devices in by_function.items():
+    for devices in *by_function.values(), *([device] for device in in_software):
         with sysfs.unreadable:
-            interfaces = [each for each in function.net_interfaces if _is_directly_under(function, each)]
-            ports = without_representors(interfaces)
-            yield Adapter(
-                devices=devices,
-                function=function,
-                is_software=False,
-                interfaces=ports,
-                link_types={each.name: each.link_type for each in (*ports, *interfaces)},
-                nodes=[*(node for device in devices for node in device.nodes), *common],
-            )
-    for device in in_software:
-        with sysfs.unreadable:
-            interfaces = device.net_interfaces
-            card = interfaces[0].owner if interfaces else None
-            yield Adapter(
-                devices=[device],
-                function=card if isinstance(card, PciFunction) else None,
-                is_software=True,
-                interfaces=interfaces,
-                link_types={parent: "ether"} if (parent := device.read("parent")) else {},
-                nodes=[*device.nodes, *common],
-            )
+            yield _adapter(devices, [*(node for device in devices for node in device.nodes), *common])
+
+
+def renewed(adapter: Adapter, sysfs: Sysfs) -> Adapter | None:
+    """Reads an adapter's interfaces and ports again. Returns None if one of its RDMA devices has gone."""
+    paths = [device.path for device in adapter.devices]
+    devices = [device for device in sysfs.rdma_devices() if device.path in paths]
+    return _adapter(devices, adapter.nodes) if len(devices) == len(paths) else None
+
+
+def _adapter(devices: Sequence[RdmaDevice], nodes: Sequence[str]) -> Adapter:
+    if isinstance(function := devices[0].owner, PciFunction):
+        interfaces = [each for each in function.net_interfaces if _is_directly_under(function, each)]
+        ports = without_representors(interfaces)
+        link_types = {each.name: each.link_type for each in (*ports, *interfaces)}
+        return Adapter(
+            devices=devices, function=function, is_software=False, interfaces=ports, link_types=link_types, nodes=nodes
+        )
+    interfaces = devices[0].net_interfaces
+    card = interfaces[0].owner if interfaces else None
+    return Adapter(
+        devices=devices,
+        function=card if isinstance(card, PciFunction) else None,
+        is_software=True,
+        interfaces=interfaces,
+        link_types={parent: "ether"} if (parent := devices[0].read("parent")) else {},
+        nodes=nodes,
+    )
 
 
 def _is_directly_under(function: PciFunction, entry: RdmaDevice | NetInterface) -> bool:

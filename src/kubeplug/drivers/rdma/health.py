@@ -1,6 +1,8 @@
 """Judges adapters by the states of their ports, and the node by RDMA's namespace mode."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from kubeplug import Health, name_some
 from kubeplug.drivers.rdma.adapters import Adapter
@@ -23,9 +25,23 @@ def is_exclusive(sysfs: Sysfs, seen: dict[str, str]) -> bool:
     return mode == "N"
 
 
-def judge_ports(adapters: Sequence[Adapter], required: str, seen: dict[str, str]) -> tuple[Health, str]:
-    """`required` says whether any, all or none of the ports must be active. What it reads is added to `seen`."""
-    faults = [fault for adapter in adapters for fault in _port_faults(adapter, seen)]
+@dataclass(frozen=True)
+class Ports:
+    """One reading of an adapter's ports."""
+
+    faults: list[str | None]
+    files: dict[str, str]
+    """What was read, with its values."""
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> Self:
+        files: dict[str, str] = {}
+        return cls(list(_port_faults(adapter, files)), files)
+
+
+def judge_ports(readings: Sequence[Ports], required: str) -> tuple[Health, str]:
+    """`required` says whether any, all or none of the ports must be active."""
+    faults = [fault for ports in readings for fault in ports.faults]
     down = [fault for fault in faults if fault]
     is_sick = bool(down) and (required == "all" or (required == "any" and len(down) == len(faults)))
     return Health.UNHEALTHY if is_sick else Health.HEALTHY, name_some(down, 3, "; ")

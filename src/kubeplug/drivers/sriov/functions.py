@@ -48,6 +48,11 @@ class Function:
     def _lineage(self) -> str:
         return f"{self.parent._lineage if self.parent else 'sriov'}/{self.id}"
 
+    @property
+    def family(self) -> str:
+        """The address of the PF that it is, or is a part of."""
+        return self.parent.family if self.parent else self.id
+
     @cached_property
     def index(self) -> int | None:
         if self.subfunction:
@@ -150,14 +155,18 @@ class View:
         self._classes: dict[str, dict[str, list[Entry]]] = {}
         self._groups: dict[int, list[PciFunction]] = {}
 
-    def functions(self, types: Collection[DeviceType]) -> Iterator[Function]:
+    def functions(self, types: Collection[DeviceType], only: Collection[str] | None = None) -> Iterator[Function]:
+        """Yields all of these types, or those with the IDs in `only`, and then reads no others."""
         for type, pci_class in _PCI_CLASSES.items():
-            if type in types:
-                yield from map(self.function, self.sysfs.pci_functions(pci_class=pci_class))
+            for function in self.sysfs.pci_functions() if type in types else ():
+                with self.sysfs.unreadable:
+                    if (only is None or function.name in only) and function.matches(pci_class=pci_class):
+                        yield self.function(function)
         if "auxNetDevice" in types:
             for entry in self.sysfs.bus_devices("auxiliary"):
                 with self.sysfs.unreadable:
-                    pci = entry.owner if _SUBFUNCTION.fullmatch(f"/{entry.name}/") else None
+                    is_wanted = (only is None or entry.name in only) and _SUBFUNCTION.fullmatch(f"/{entry.name}/")
+                    pci = entry.owner if is_wanted else None
                     if isinstance(pci, PciFunction) and pci.pci_class.startswith(_PCI_CLASSES["netDevice"]):
                         yield Function(self, pci, entry)
 
@@ -177,6 +186,14 @@ class View:
         if is_physical and (interface := self.routes.untraced_default):
             return f"the node's default route is on {interface}, and any NIC could carry that"
         return str(self._uplinks[id]) if id in self._uplinks else None
+
+    @property
+    def needs(self) -> object:
+        """Differs whenever the routes have something else to say of any function."""
+        if (routes := self.routes) is None:
+            return None
+        uplinks = {id: str(uplink) for id, uplink in self._uplinks.items()}
+        return routes.untraced_default, uplinks, {*map(_function_id, routes.possible_uplinks)}
 
     @cached_property
     def _uplinks(self) -> dict[str, Uplink]:

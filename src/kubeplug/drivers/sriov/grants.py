@@ -29,6 +29,8 @@ class Access:
     problem: str = ""
     """Why it is unhealthy."""
     warnings: list[str] = field(default_factory=list)
+    neighbours: list[str] = field(default_factory=list)
+    """The other functions of its IOMMU group, whose drivers bear on it."""
 
 
 def access_to(function: Function, resource: Resource, selector: Selector) -> Access:
@@ -66,6 +68,7 @@ def _add_vfio(access: Access, function: Function) -> None:
             "turn the IOMMU on, or give it only to pods that you trust"
         )
     others = [member for member in function.view.iommu_group(group) if member.name != pci.name]
+    access.neighbours = [member.name for member in others]
     if blockers := [member for member in others if member.blocks_vfio]:
         bound = name_some([f"{member.name} is bound to {member.driver}" for member in blockers])
         need = next(filter(None, (function.view.need_of(member.name, is_physical=False) for member in blockers)), None)

@@ -23,6 +23,16 @@ class Link:
     is_reported: bool = False
 
 
+@dataclass(frozen=True)
+class Verdict:
+    problem: str = ""
+    """Why a function is unhealthy."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Those on which this depends, with their values."""
+    until: float = math.inf
+    """When a loss will have lasted long enough to count."""
+
+
 @dataclass
 class Links:
     """One scan's readings, after those of the last."""
@@ -31,9 +41,6 @@ class Links:
     now: float
     present: dict[str, Link] = field(default_factory=dict)
     """By the ID of their function."""
-    files: dict[str, str] = field(default_factory=dict)
-    """The files on which some device's health depends, with their values."""
-    next_verdict: float = math.inf
     _readings: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
 
     def observe(self, function: Function) -> None:
@@ -53,20 +60,17 @@ class Links:
             link = replace(link, patience=RENEGOTIATION)
         self.present[function.id] = link
 
-    def problem(self, function: Function) -> str:
-        """Why it is unhealthy, or ""."""
+    def judge(self, function: Function) -> Verdict:
         owner = function.parent or function
         self.observe(owner)
         problem, files = self._readings[owner.id]
-        self.files |= files
         # A whole NIC is normally down until a pod has it, and then its carrier tells nothing.
         if (link := self.present[owner.id]).lost_at is None or (owner is function and not any(files.values())):
-            return ""
-        if self.now < (verdict := link.lost_at + link.patience):
-            self.next_verdict = min(self.next_verdict, verdict)
-            return ""
+            return Verdict(files=files)
+        if self.now < (until := link.lost_at + link.patience):
+            return Verdict(files=files, until=until)
         self.present[owner.id] = link if link.is_reported else replace(link, is_reported=True)
-        return as_text(problem if owner is function else f"its PF {problem}")
+        return Verdict(as_text(problem if owner is function else f"its PF {problem}"), files)
 
 
 def _read(function: Function) -> tuple[str, dict[str, str]]:

@@ -1,7 +1,8 @@
 """Matches functions with a selector, and says why none matches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kubeplug import name_some
 from kubeplug.drivers.sriov.functions import Function
@@ -43,6 +44,14 @@ def _one_of(
     return _Criterion(key, typed, lambda function: plain(actual(function)) in wanted, actual)
 
 
+class Progress(NamedTuple):
+    """How far a function gets through a selector's keys."""
+
+    passed: int
+    actual: str
+    """What it has at the first key that it fails."""
+
+
 class Matcher:
     def __init__(self, selector: Selector) -> None:
         self.selector = selector
@@ -75,17 +84,18 @@ class Matcher:
         needs_driver = "drivers", "linkTypes", "pKeys", "isRdma", "vdpaType"
         return all(criterion.holds(function) for criterion in self._criteria if criterion.key not in needs_driver)
 
-    def explain(self, functions: Iterable[Function]) -> Iterator[str]:
+    def progress(self, function: Function) -> Progress:
+        for passed, criterion in enumerate(self._criteria):
+            if not criterion.holds(function):
+                return Progress(passed, criterion.actual(function))
+        return Progress(len(self._criteria), "")
+
+    def explain(self, of_functions: Sequence[Progress]) -> Iterator[str]:
         """Names the key at which the last of the functions drop out, if they all do."""
-        left, passed = list(functions), list[str]()
-        for criterion in self._criteria:
-            if not (passing := list(filter(criterion.holds, left))):
-                actual = list(dict.fromkeys(filter(None, map(criterion.actual, left))))
-                among = f" with {' and '.join(passed)}" if passed else ""
-                yield f"no function{among} has {criterion}" + (f", only {name_some(actual)}" if actual else "")
-                return
-            left = passing
-            passed.append(str(criterion))
+        if (most := max(each.passed for each in of_functions)) < len(self._criteria):
+            actual = list(dict.fromkeys(each.actual for each in of_functions if each.passed == most and each.actual))
+            among = f" with {' and '.join(map(str, self._criteria[:most]))}" if most else ""
+            yield f"no function{among} has {self._criteria[most]}" + (f", only {name_some(actual)}" if actual else "")
 
     def _parents(
         self, key: str, typed: Sequence[str], name_of: Callable[[Function], str], plain: Callable[[str], str]

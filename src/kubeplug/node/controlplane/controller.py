@@ -9,18 +9,18 @@ from kubeplug.cluster.api import NODES, RESOURCE_CLAIMS, ApiError, Conflict, For
 from kubeplug.errors import ConfigError, KubeplugError
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
+from kubeplug.node.controlplane.applied import AppliedObjects
 from kubeplug.node.controlplane.classes import narrowed
 from kubeplug.node.controlplane.eviction import Evictor
-from kubeplug.node.controlplane.library import Library
 from kubeplug.node.controlplane.podobjects import create_namespace, create_pod, delete_pod, generated_claim_metadata
-from kubeplug.node.controlplane.scheduler import Scheduler, is_reserved_for, results_of
+from kubeplug.node.controlplane.scheduler import Scheduler
 from kubeplug.node.controlplane.taintrules import TaintRules
 from kubeplug.node.objects import CLAIM, Manifests
 from kubeplug.node.pods import DEFAULT_NAMESPACE, ClaimSpec, PodClaim, PodSpec, Rejection
 from kubeplug.node.runtime.containers import PodRecord
-from kubeplug.scheduling.claims import Request, Unschedulable
+from kubeplug.scheduling.claims import Request, Unschedulable, is_reserved_for, results_of
 from kubeplug.system.latest import Signal
-from kubeplug.system.tasks import Spawn, background, first_of
+from kubeplug.system.tasks import Spawn, background, first_of, move_on_after
 
 _CLEAN_UP_TIMEOUT = 3.0
 
@@ -31,7 +31,7 @@ class ControlPlane:
     def __init__(self, context: Context, spawn: Spawn, pods: dict[str, PodRecord], evict: Evict) -> None:
         self._context, self._cluster, self._spawn, self._pods = context, context.cluster, spawn, pods
         self.scheduler = Scheduler(context.cluster, context.node_name, self._with_class)
-        self.library = Library()
+        self.applied = AppliedObjects()
         self.rules = TaintRules(context.cluster, context.slices, context.timeline)
         self.evictor = Evictor(context, pods, evict)
         self._namespaces: dict[str, Mapping[str, str]] = {}
@@ -48,7 +48,7 @@ class ControlPlane:
 
     def add_objects(self, manifests: Manifests) -> None:
         """Keeps all but the pods and the taint rules."""
-        self.library = self.library.plus(manifests)
+        self.applied = self.applied.plus(manifests)
         for each in manifests.classes:
             self._context.slices.classes.add(each.name, each.selector, each.extended_resource)
         if manifests.classes or manifests.claims or manifests.groups:
@@ -62,14 +62,14 @@ class ControlPlane:
         self.evictor.evict_due()
 
     async def remove_objects(self, manifests: Manifests) -> None:
-        self.library = self.library.minus(manifests)
+        self.applied = self.applied.minus(manifests)
         for each in manifests.classes:
             self._context.slices.classes.remove(each.name)
         for name in manifests.taint_rules:
             await self.rules.delete(name)
 
     async def _store_namespace(self, name: str) -> None:
-        if (labels := self.library.namespaces.get(name)) is not None and labels != self._namespaces.get(name):
+        if (labels := self.applied.namespaces.get(name)) is not None and labels != self._namespaces.get(name):
             await create_namespace(self._cluster, name, labels)
             self._namespaces[name] = labels
 
@@ -136,12 +136,11 @@ class ControlPlane:
         return self._changed.value, self._context.slices.objects, self._context.slices.rules, len(self._own_claims)
 
     async def _wait_for_change(self, seen: object) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._context.timers.pod_retry):
-                await first_of(
-                    self._context.timeline.changes.until(lambda _: self._scheduling_inputs() != seen),
-                    self._changed.until(lambda _: self._scheduling_inputs() != seen),
-                )
+        async with move_on_after(self._context.timers.pod_retry):
+            await first_of(
+                self._context.timeline.changes.until(lambda _: self._scheduling_inputs() != seen),
+                self._changed.until(lambda _: self._scheduling_inputs() != seen),
+            )
         return True
 
     async def _create_pod(self, pod: PodRecord) -> None:
@@ -159,7 +158,7 @@ class ControlPlane:
     async def _reserve_with_gang(self, pod: PodRecord) -> None:
         """Reserves the pod's claims, and those of as many others as its PodGroup must have at once, or none."""
         namespace, name = pod.spec.namespace, pod.spec.group
-        group = self.library.groups.get((namespace, name))
+        group = self.applied.groups.get((namespace, name))
         members = [
             each
             for each in (self._pods.values() if group else ())
@@ -193,7 +192,7 @@ class ControlPlane:
         pod = record.spec
         for claim in pod.claims:
             key = pod.namespace, claim.claim_name
-            if key not in self._own_claims and (spec := claim.spec or self.library.claims.get((CLAIM, *key))):
+            if key not in self._own_claims and (spec := claim.spec or self.applied.claims.get((CLAIM, *key))):
                 await self.create_claim(claim.claim_name, spec, pod.namespace, self._pod_objects[pod.key])
                 self._own_claims[key] = True
         names = [claim.claim_name for claim in pod.claims]

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from kubeplug.cluster.api import NAMESPACES, RESOURCE_SLICES
 from kubeplug.errors import ConfigError, KubeplugError
+from kubeplug.model.text import excerpt
 from kubeplug.node.releases import api_server_gates
-from kubeplug.node.timeline import excerpt
 from kubeplug.system.files import write_atomically
-from kubeplug.system.tasks import finish, first_of, move_on_after
+from kubeplug.system.tasks import first_of, move_on_after, to_the_end
 
 HOW_TO_GET = (
     "pass --kubeconfig, or put etcd and kube-apiserver on PATH or in the directory KUBEBUILDER_ASSETS; "
@@ -118,7 +118,7 @@ async def _run(program: Path, flags: Sequence[str], directory: Path) -> AsyncIte
     finally:
         with suppress(ProcessLookupError):
             process.kill()  # Its data is about to be deleted, so there is nothing to end gracefully.
-        await finish([asyncio.create_task(process.wait())])
+        await to_the_end(process.wait())
 
 
 async def _version(api_server: Path, directory: Path) -> str:

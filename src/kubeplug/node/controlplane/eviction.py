@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from kubeplug.cluster.api import Object
 from kubeplug.node.context import Context
-from kubeplug.node.pods import EVICTED, Rejection
+from kubeplug.node.pods import Rejection
 from kubeplug.node.runtime.containers import PodRecord
 from kubeplug.scheduling.devices import DeviceKey, current_pools
-from kubeplug.scheduling.taints import rule_selects, tolerated_for, untolerated
+from kubeplug.scheduling.taints import EVICTED, rule_selects, tolerated_for, untolerated
 
 _LONGEST_WAIT = 86400.0
 
@@ -88,7 +88,7 @@ class Evictor:
 
         self._of_slices = {}
         for spec in (spec for pool in current_pools(each["spec"] for each in slices) for spec in pool):
-            for body in spec.get("devices", ()):
+            for body in spec.get("devices") or ():
                 device = spec["driver"], spec["pool"]["name"], body["name"]
                 if found := list(tracked(body.get("taints", ()), device, spec["driver"])):
                     self._of_slices[device] = found

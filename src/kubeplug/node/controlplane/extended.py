@@ -7,7 +7,7 @@ from kubeplug.node.pods import ContainerSpec, Role
 
 
 @dataclass(eq=False)
-class Share:
+class LimitRequest:
     """One request, and the containers that get its devices."""
 
     resource: str
@@ -15,27 +15,27 @@ class Share:
     containers: list[str]
 
 
-def shares(containers: Sequence[ContainerSpec], resource: str, *, reuse: bool) -> list[Share]:
+def limit_requests(containers: Sequence[ContainerSpec], resource: str, *, reuse: bool) -> list[LimitRequest]:
     """With `reuse`, an init container borrows whole requests from the containers that start after it.
 
     What init containers need beyond that is one more request, which they all use.
     """
     asking = [(container, count) for container in containers if (count := container.limits.get(resource))]
     own = {
-        container.name: Share(resource, count, [container.name])
+        container.name: LimitRequest(resource, count, [container.name])
         for container, count in asking
         if container.role != Role.INIT or not reuse
     }
-    extra = Share(resource, 0, [])
+    extra = LimitRequest(resource, 0, [])
     for index, (container, count) in enumerate(asking):
         if container.name in own:
             continue
         missing = count
         for later, _ in asking[index + 1 :]:
-            if missing > 0 and (share := own.get(later.name)):
-                share.containers.append(container.name)
-                missing -= share.count
+            if missing > 0 and (request := own.get(later.name)):
+                request.containers.append(container.name)
+                missing -= request.count
         if missing > 0:
             extra.count = max(extra.count, missing)
             extra.containers.append(container.name)
-    return [share for share in (extra, *own.values()) if share.count]
+    return [request for request in (extra, *own.values()) if request.count]

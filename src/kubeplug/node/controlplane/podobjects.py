@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kubeplug.cluster.api import NAMESPACES, PODS, Cluster, Conflict, NotFound, Object
 from kubeplug.model.dra_names import dns_label
-from kubeplug.node.controlplane.extended import shares
+from kubeplug.node.controlplane.extended import limit_requests
 from kubeplug.node.pods import UNNAMED, ClaimSpec, ClaimUse, ContainerSpec, PodClaim, PodSpec, Role
 from kubeplug.scheduling.claims import Request
 
@@ -21,14 +21,12 @@ def with_named_claims(pod: PodSpec, selector: Callable[[str], Request | None], *
     own = dns_label(f"{pod.name}-devices")  # In the pod as on the API server, which health needs on 1.34.
     asked = dict.fromkeys(resource for each in pod.containers for resource, count in each.limits.items() if count)
     served = {resource: request for resource in asked if (request := selector(resource))}
-    by_name = {
-        f"request-{number}": share
-        for number, share in enumerate(each for name in served for each in shares(pod.containers, name, reuse=reuse))
-    }
-    requests = [replace(served[share.resource], name=name, count=share.count) for name, share in by_name.items()]
+    of_limits = (each for name in served for each in limit_requests(pod.containers, name, reuse=reuse))
+    by_name = {f"request-{number}": limit for number, limit in enumerate(of_limits)}
+    requests = [replace(served[limit.resource], name=name, count=limit.count) for name, limit in by_name.items()]
     containers = []
     for container in pod.containers:
-        moved = {name: share.resource for name, share in by_name.items() if container.name in share.containers}
+        moved = {name: limit.resource for name, limit in by_name.items() if container.name in limit.containers}
         uses = [replace(use, name=use.name or own) for use in container.claims]
         has_all = len(pod.containers) == 1 and moved and not uses
         uses += [ClaimUse(own)] if has_all else [ClaimUse(own, name) for name in moved]

@@ -30,6 +30,8 @@ from kubeplug.scheduling.claims import (
     Request,
     Unschedulable,
     applies,
+    is_reserved_for,
+    results_of,
     stored_claim,
 )
 from kubeplug.scheduling.devices import PublishedDevice, published_devices, unusable_pools
@@ -160,15 +162,6 @@ class Scheduler:
             return (await self.cluster.list(DEVICE_TAINT_RULES)).items
         except (NotServed, Forbidden):
             return []
-
-
-def results_of(claim: Object) -> list[Object]:
-    """The claim's allocation results, which are empty unless it is allocated."""
-    return list(claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ()))
-
-
-def is_reserved_for(claim: Object, pod_uid: str) -> bool:
-    return any(consumer["uid"] == pod_uid for consumer in claim.get("status", {}).get("reservedFor", ()))
 
 
 def _spec(claim: DeviceClaim) -> Object:

@@ -138,6 +138,8 @@ def _slice_causes(spec: Object, old: Object | None, features: Features) -> Itera
         names.add(device["name"])
         yield from _value_causes(path, device)
         yield from _taint_causes(path, device.get("taints", []), features)
+        if features.counters_apart and len(device.get("consumesCounters", ())) > 2:
+            yield f"{path}.consumesCounters", "must have at most 2 items"
         for number, use in enumerate(device.get("consumesCounters", ())):
             yield from _counter_causes(f"{path}.consumesCounters[{number}]", use["counterSet"], use["counters"])
             if here is not None and use["counterSet"] not in here:

@@ -13,8 +13,9 @@ from urllib.parse import quote
 from uuid import UUID, uuid4
 
 from kubeplug.errors import KubeplugError
+from kubeplug.model.text import excerpt
 from kubeplug.node.context import Context
-from kubeplug.node.timeline import Call, excerpt
+from kubeplug.node.timeline import Call
 from kubeplug.system.files import PinnedFile
 from kubeplug.system.tasks import Spawn
 from kubeplug.system.watch import watch

@@ -97,7 +97,7 @@ def _claim(claim: ClaimState) -> pb.Claim:
                 driver_name=driver,
                 pool_name=device.PoolName,
                 device_name=device.DeviceName,
-                share_id=device.ShareID,
+                share_id=device.ShareID if isinstance(device.ShareID, str) else None,
             )
     return described
 

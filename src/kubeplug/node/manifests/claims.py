@@ -1,6 +1,5 @@
 """Reads the ResourceClaims, templates and DeviceClasses that come with a Pod, in any version of their API."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import msgspec
 
 from kubeplug.errors import ConfigError
 from kubeplug.model.device_class import DeviceClass
+from kubeplug.model.limits import MOST_PARAMETER_BYTES, MOST_SELECTOR_BYTES, json_size
 from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, is_label_key, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.node.manifests.sections import Section
@@ -16,7 +16,7 @@ from kubeplug.node.pods import ClaimSpec
 from kubeplug.scheduling import selectors
 from kubeplug.scheduling.claims import Constraint, OpaqueConfig, Request, unknown_request
 from kubeplug.scheduling.options import shortened
-from kubeplug.scheduling.taints import REPELLING_EFFECTS
+from kubeplug.scheduling.taints import EFFECTS
 
 _REQUEST_KEYS = ("deviceClassName", "selectors", "allocationMode", "count", "adminAccess", "tolerations", "capacity")
 
@@ -24,7 +24,6 @@ _REQUEST_KEYS = ("deviceClassName", "selectors", "allocationMode", "count", "adm
 _MOST_ENTRIES = 32  # Of requests, selectors, constraints and config.
 _MOST_SUBREQUESTS = 8
 _MOST_TOLERATIONS = 16
-_MOST_BYTES = 10 * 1024  # Of an expression, and of parameters.
 
 _TOLERATION_KEYS = {"key": str, "operator": str, "value": str, "effect": str, "tolerationSeconds": int}
 _NO_TAINT_KEY = "not a taint's key; write it as in example.com/unhealthy"
@@ -147,8 +146,8 @@ def _selectors(holder: Section) -> tuple[str, ...]:
 def _selector_problem(expression: str) -> str | None:
     if not expression.strip():
         return "missing or empty; write a condition, such as device.driver == 'gpu.example.com'"
-    if len(expression.encode(errors="replace")) > _MOST_BYTES:
-        return f"more than the limit of {_MOST_BYTES:,} bytes; use fewer"
+    if len(expression.encode(errors="replace")) > MOST_SELECTOR_BYTES:
+        return f"more than the limit of {MOST_SELECTOR_BYTES:,} bytes; use fewer"
     try:
         selectors.check(expression)
     except selectors.SelectorError as error:
@@ -181,7 +180,7 @@ def _toleration_problem(toleration: Mapping[str, Any]) -> tuple[str, str] | None
         return "operator", f"expected Equal or Exists, found {operator[:80]!r}"
     if operator == "Exists" and toleration.get("value"):
         return "value", "the operator Exists takes none; leave it out, or use Equal"
-    if (effect := toleration.get("effect", "")) not in ("", "None", *REPELLING_EFFECTS):
+    if (effect := toleration.get("effect", "")) not in ("", *EFFECTS):
         return "effect", f"expected NoSchedule or NoExecute, found {effect[:80]!r}"
     return None
 
@@ -220,7 +219,7 @@ def _opaque_configs(holder: Section, requests: Sequence[Request]) -> tuple[Opaqu
         if not opaque.has("parameters"):
             raise opaque.error("parameters", "missing; add them, or remove this entry")
         parameters = opaque.section("parameters").as_json()
-        opaque.limit("parameters", len(_as_json(parameters)), _MOST_BYTES, "bytes of JSON")
+        opaque.limit("parameters", json_size(parameters), MOST_PARAMETER_BYTES, "bytes of JSON")
         if problem := unknown_request(names := _request_names(entry), requests):
             raise entry.error("requests", problem)
         found.append(OpaqueConfig(opaque.required("driver", DNS_SUBDOMAIN), parameters, names))
@@ -230,7 +229,3 @@ def _opaque_configs(holder: Section, requests: Sequence[Request]) -> tuple[Opaqu
 def _request_names(entry: Section) -> list[str]:
     entry.items("requests", _MOST_ENTRIES)
     return list(dict.fromkeys(entry.read("requests", list[str], [])))
-
-
-def _as_json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")

@@ -11,10 +11,10 @@ from kubeplug.config.convert import Unread, convert
 from kubeplug.config.document import MAX_VALUES, YamlNode, join
 from kubeplug.config.kubectl import as_kubectl_sends
 from kubeplug.errors import ConfigError
+from kubeplug.model.dra_names import CLASS_RESOURCE_PREFIX
 from kubeplug.model.names import DNS_SUBDOMAIN, resource_name_problem
 from kubeplug.model.quantity import parse_quantity
 from kubeplug.model.text import printable, truncated
-from kubeplug.node.pods import BY_CLASS
 
 T = TypeVar("T")
 
@@ -97,9 +97,11 @@ class Section:
         """Reads `limits` or `requests`, and keeps the extended resources."""
         counts = {}
         for resource in self.entries:
-            if resource.startswith(BY_CLASS):
-                if not DNS_SUBDOMAIN.fullmatch(resource.removeprefix(BY_CLASS)):
-                    raise self.error(resource, f"expected a DeviceClass's name, as in {BY_CLASS}gpu.example.com")
+            if resource.startswith(CLASS_RESOURCE_PREFIX):
+                if not DNS_SUBDOMAIN.fullmatch(resource.removeprefix(CLASS_RESOURCE_PREFIX)):
+                    raise self.error(
+                        resource, f"expected a DeviceClass's name, as in {CLASS_RESOURCE_PREFIX}gpu.example.com"
+                    )
             elif _NATIVE.fullmatch(resource):
                 continue
             elif problem := resource_name_problem(resource[: _LONGEST_KEY + 1]):

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from kubeplug.cluster.api import Object
 from kubeplug.model.names import DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME, is_label_key
 from kubeplug.node.manifests.sections import Section
-
-_EFFECTS = ("NoSchedule", "NoExecute", "None")
+from kubeplug.scheduling.taints import EFFECTS
 
 
 def read_taint_rule(top: Section) -> Object:
@@ -31,7 +30,7 @@ def _taint(taint: Section) -> Object:
         raise taint.error("key", f"expected a label's key, such as example.com/repair, found {found['key'][:80]!r}")
     if found["value"] and not QUALIFIED_NAME.fullmatch(found["value"]):
         raise taint.error("value", f"expected a label's value, such as planned, found {found['value'][:80]!r}")
-    if found["effect"] not in _EFFECTS:
+    if found["effect"] not in EFFECTS:
         raise taint.error("effect", f"expected NoSchedule, NoExecute or None, found {found['effect'][:80]!r}")
     if found["timeAdded"]:
         found["timeAdded"] = _in_utc(found["timeAdded"], taint)

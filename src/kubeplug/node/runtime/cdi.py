@@ -20,7 +20,7 @@ from kubeplug.model.edits import DeviceNode, Edits, Hook, HookName, Mount
 
 VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
 
-_ANNOTATION_PREFIX = "cdi.k8s.io/"
+ANNOTATION_PREFIX = "cdi.k8s.io/"
 _LARGEST_FILE = 16 * 1024 * 1024
 _PART = r"[A-Za-z]([-\w.]*[A-Za-z0-9])?"
 _KIND = re.compile(rf"{_PART}/{_PART}", re.ASCII)
@@ -89,7 +89,7 @@ class _Spec(_Strict):
 
 def annotated_names(annotations: Mapping[str, str]) -> list[str]:
     """The CDI names in a container's annotations, where plugins put them before the kubelet had a field for that."""
-    listed = (value for key, value in annotations.items() if key.startswith(_ANNOTATION_PREFIX))
+    listed = (value for key, value in annotations.items() if key.startswith(ANNOTATION_PREFIX))
     return [name for value in listed for name in value.split(",")]
 
 
@@ -128,6 +128,16 @@ def resolve_cdi(names: Iterable[str], *directories: Path, optional: Collection[s
     if late := next((hook for hook in hooks if hook.timeout is not None and hook.timeout < 1), None):
         raise CdiError(f"the hook {late.path} has a timeout of {late.timeout}, and so would fail at once")
     return replace(reduce(or_, parts, Edits()), cdi_devices=names, hooks=hooks)
+
+
+def numbered_nodes(*directories: Path) -> set[str]:
+    """The container paths of nodes that a spec describes in full, which the runtime makes without the host's."""
+    found: set[str] = set()
+    for path in (path for directory in directories for path in _spec_files(directory)):
+        with suppress(CdiError):
+            nodes = (node for edits in _all_edits(_read(path)) for node in edits.device_nodes or ())
+            found.update(node.path for node in nodes if node.type and (node.major or node.type == "p"))
+    return found
 
 
 def _is_qualified(name: str) -> bool:

@@ -19,7 +19,7 @@ from kubeplug.plugin.deviceplugin.specs import check_directory, spec_path, write
 from kubeplug.plugin.directories import remove_tree
 from kubeplug.plugin.holdings.podresources import Follower
 from kubeplug.plugin.state import Phase
-from kubeplug.system.faults import contained, keep_trying
+from kubeplug.system.containment import contained, keep_trying
 from kubeplug.system.files import Stamp, list_directory, stamp
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import on_change

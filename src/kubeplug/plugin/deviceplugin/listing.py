@@ -77,11 +77,12 @@ def _taints(device: Device) -> list[str]:
     return [f"tainted {taint.key}" for taint in device.taints if taint.effect != "None"]
 
 
-def candidates_by_resource(inventories: Iterable[Inventory]) -> dict[str, list[Offer]]:
+def candidates_by_resource(inventories: Iterable[Inventory], only: Set[str] | None = None) -> dict[str, list[Offer]]:
     candidates: defaultdict[str, list[Offer]] = defaultdict(list)
     for inventory in inventories:
         for device in inventory.snapshot.value.devices:
-            candidates[device.resource].append(Offer(device, inventory))
+            if only is None or device.resource in only:
+                candidates[device.resource].append(Offer(device, inventory))
     return candidates
 
 

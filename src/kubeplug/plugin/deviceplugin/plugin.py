@@ -21,9 +21,10 @@ from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.plugin.inventory.snapshot import Snapshot
 from kubeplug.plugin.paths import OWN_DIRECTORY
 from kubeplug.plugin.state import Phase
-from kubeplug.system.faults import contained, keep_trying
+from kubeplug.system.containment import contained, keep_trying
 from kubeplug.system.locks import is_locked
 from kubeplug.system.tasks import Spawn, background, first_of
 from kubeplug.system.watch import on_change
@@ -44,8 +45,10 @@ class DevicePlugin:
         self._spawn: Spawn
         self._followers: dict[Inventory, asyncio.Task[None]] = {}
         self._candidates: dict[str, list[Offer]] = {}
+        self._listed: dict[Inventory, Snapshot] = {}
+        """The snapshots from which the candidates were taken."""
         self._placeholders: dict[str, asyncio.Task[None]] = {}
-        self._registrar = Registrar(context.paths.plugin_directory, self.registrations)
+        self._registrar = Registrar(context.paths.plugin_directory, self.registrations, self._held_resources)
         self._directory_changes = self._registrar.directory_changes
         self._is_watching = False
         self._files = GrantFiles(context, self._standing)
@@ -80,7 +83,9 @@ class DevicePlugin:
             self._is_watching, directory = True, escape(os.fspath(self._context.paths.plugin_directory))
             patterns = [f"{directory}/*.sock", f"{directory}/{OWN_DIRECTORY}/*.lock"]
             registrations, changes = self.registrations.values(), self._directory_changes
-            self._spawn(keep_trying("watching the plugin directory", on_change, patterns, changes.fire))
+            self._spawn(
+                keep_trying("watching the plugin directory", on_change, patterns, self._registrar.note_directory_change)
+            )
             self._spawn(keep_trying("checking the registrations", audit, registrations, self._context, changes))
 
     async def _follow(self, inventory: Inventory) -> None:
@@ -91,13 +96,28 @@ class DevicePlugin:
         )
 
     def _refresh(self) -> None:
-        before, self._candidates = self._candidates, candidates_by_resource(self._followers)
+        touched, before = self._touched_resources(), self._candidates
+        self._listed = {}  # After an error, the next attempt looks at everything.
+        untouched = {} if touched is None else {name: each for name, each in before.items() if name not in touched}
+        self._candidates = untouched | candidates_by_resource(self._followers, touched)
         for name in before | self._candidates:
             if (candidates := self._candidates.get(name, [])) != before.get(name) or name in self._lacking_cdi:
                 self._offer(name, candidates)
+        self._listed = {inventory: inventory.snapshot.value for inventory in self._followers}
         self._account.refresh()
         self._publish()
         self._files.prompt()
+
+    def _touched_resources(self) -> set[str] | None:
+        """Returns the resources in which updates have changed a device since the last look, or None for any."""
+        if not self._listed or list(self._listed) != list(self._followers):
+            return None
+        touched: set[str] = set()
+        for inventory, old in self._listed.items():
+            if (keys := inventory.snapshot.value.by_key.touched_since(old.by_key)) is None:
+                return None
+            touched.update(resource for resource, _ in keys)
+        return touched
 
     def _offer(self, name: str, candidates: list[Offer]) -> None:
         offers: dict[str, Offer] = {}
@@ -133,6 +153,9 @@ class DevicePlugin:
                 registration.resource.listing.set(new)
                 if pre_start and not old.pre_start:  # The kubelet reads the options only when we register.
                     registration.renew("a driver with a before_start hook has joined the resource")
+
+    def _held_resources(self) -> set[str]:
+        return {name for _, name, _ in self._account.grants.holdings}
 
     def _standing(self, name: str) -> Phase:
         """Returns REGISTERED if no other instance can be answering the kubelet's calls for the resource."""

@@ -22,7 +22,7 @@ from kubeplug.plugin.deviceplugin.resource import Resource
 from kubeplug.plugin.deviceplugin.service import DevicePluginService
 from kubeplug.plugin.paths import OWN_DIRECTORY
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.faults import keep_trying
+from kubeplug.system.containment import keep_trying
 from kubeplug.system.files import is_dead_mount
 from kubeplug.system.latest import Latest
 from kubeplug.system.locks import FileLock, is_locked
@@ -30,7 +30,6 @@ from kubeplug.system.pacing import go_first
 from kubeplug.system.ratelimit import Backoff
 from kubeplug.system.tasks import first_of, move_on_after
 from kubeplug.wire import methods
-from kubeplug.wire.client import dial
 from kubeplug.wire.methods import KUBELET_SOCKET
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 from kubeplug.wire.rpc import MAX_SOCKET_PATH_BYTES, RpcError, Status
@@ -199,10 +198,10 @@ class ResourceRegistration:
         self._reason_to_renew.set(None)
         async with AsyncExitStack() as stack:
             # Connecting comes first: a kubelet that accepts has finished wiping the directory.
-            async with self._registrar.calls, AsyncExitStack() as call:
+            async with self._registrar.turn(self.resource.name):
                 go_first()
                 self._kubelet = self._registrar.kubelet()
-                kubelet = await call.enter_async_context(dial(self._kubelet_socket))
+                kubelet = await self._registrar.connection(self._kubelet)
                 server = await stack.enter_async_context(serve(self._files.fresh_socket(), service.routes()))
                 request = pb.RegisterRequest(
                     version=methods.DEVICE_PLUGIN_VERSION,

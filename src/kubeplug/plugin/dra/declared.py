@@ -10,17 +10,16 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model import validation as any_api
 from kubeplug.model.device import Device
 from kubeplug.model.device_class import DeviceClass
+from kubeplug.model.limits import MOST_PARAMETER_BYTES, MOST_SELECTOR_BYTES
 from kubeplug.model.names import DNS_SUBDOMAIN, resource_name_problem
 from kubeplug.model.text import is_utf8
 from kubeplug.plugin.dra import validation
 from kubeplug.plugin.inventory.hooks import guarded, invoke
-from kubeplug.system.faults import contained
+from kubeplug.system.containment import contained
 
 log = logging.getLogger(__name__)
 
-# The API server's limits.
-_MOST_SELECTORS = 31  # And one of ours.
-_MOST_BYTES = 10 * 1024
+_MOST_SELECTORS = 31  # The API server's limit, less one of ours.
 
 
 async def declared_classes(driver: Driver) -> list[DeviceClass] | None:
@@ -75,8 +74,8 @@ def _problems(declared: DeviceClass, driver: str) -> Iterator[str]:
     for selector in declared.selectors:
         if not (isinstance(selector, str) and selector.strip() and is_utf8(selector)):
             yield f"a selector is the text of a CEL expression, not {selector!r:.200}"
-        if len(selector.encode()) > _MOST_BYTES:
-            yield f"a selector has more than {_MOST_BYTES:,} bytes; split it"
+        if len(selector.encode()) > MOST_SELECTOR_BYTES:
+            yield f"a selector has more than {MOST_SELECTOR_BYTES:,} bytes; split it"
     if declared.parameters is not None:
         yield from _parameter_problems(declared.parameters)
 
@@ -90,5 +89,5 @@ def _parameter_problems(parameters: object) -> Iterator[str]:
     except (TypeError, ValueError, RecursionError) as error:
         yield f"its parameters are not JSON data: {error}"
         return
-    if size > _MOST_BYTES:
-        yield f"its parameters have {size:,} bytes as JSON; keep to {_MOST_BYTES:,}"
+    if size > MOST_PARAMETER_BYTES:
+        yield f"its parameters have {size:,} bytes as JSON; keep to {MOST_PARAMETER_BYTES:,}"

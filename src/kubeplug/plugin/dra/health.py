@@ -1,5 +1,6 @@
 """Reports the devices' health to the kubelet, often enough that its lease never runs out."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -15,19 +16,27 @@ from kubeplug.wire.server import Send
 _DEFAULT_LEASE = 30  # Kubernetes 1.34 knows no other, so a longer lease is renewed as often.
 _REPORTS_A_LEASE = 3
 _LONGEST_MESSAGE = 1024
+_MOST_SENT_WHOLE = 64  # That costs no more, and is easier on whoever reads the stream.
 _DEVICES_A_REPORT = 2500  # Under the kubelet's 4 MiB, even with the longest messages.
 _STATUS = {Health.HEALTHY: pb.HEALTHY, Health.UNHEALTHY: pb.UNHEALTHY, Health.UNKNOWN: pb.UNKNOWN}
 
 
 async def report_health(pool: Latest[Pool], again: Signal, pool_name: str, send: Send[pb.Report]) -> NoReturn:
-    """Sends the whole list at once, on each change of `pool` or `again`, and as a heartbeat."""
+    """Sends the whole list at once, when `again` fires, and as a heartbeat. Of a large pool, a change is sent alone.
+
+    The kubelet keeps what a report leaves out until that device's lease ends.
+    """
+    clock, reported, asked, due = asyncio.get_running_loop().time, pool.value.catalog.entries, None, 0.0
     while True:
-        seen, asked = pool.value, again.value
-        entries = list(seen.catalog.entries.values())
-        for report in _reports(entries, pool_name):
+        seen, now = pool.value, clock()
+        entries = seen.catalog.entries
+        if is_whole := asked != again.value or now >= due or len(entries) <= _MOST_SENT_WHOLE:
+            asked, due = again.value, now + _DEFAULT_LEASE / _REPORTS_A_LEASE
+        news = [entries[name] for name in (entries if is_whole else entries.changed_since(reported)) if name in entries]
+        for report in _reports(news, pool_name) if news or is_whole else ():
             await send(report)
-        lease = min([_DEFAULT_LEASE, *(_lease(entry.device) for entry in entries)])
-        await first_of(_catalog_changed(pool, seen), again.changed_from(asked, lease / _REPORTS_A_LEASE))
+        reported, due = entries, min([due, *(now + _lease(entry.device) / _REPORTS_A_LEASE for entry in news)])
+        await first_of(_catalog_changed(pool, seen), again.changed_from(asked, due - clock()))
 
 
 async def _catalog_changed(pool: Latest[Pool], seen: Pool) -> bool:

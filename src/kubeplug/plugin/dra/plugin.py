@@ -19,6 +19,7 @@ from kubeplug.plugin.dra import quirks
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.following import SpecKeeper
 from kubeplug.plugin.dra.claims.preparer import Preparer
+from kubeplug.plugin.dra.kubelet_claims import KubeletClaims
 from kubeplug.plugin.dra.leader import Leadership
 from kubeplug.plugin.dra.memory import DriverMemory
 from kubeplug.plugin.dra.pool import Catalog, Pool, build_catalog, with_cordons, with_vanished, with_withheld
@@ -30,10 +31,10 @@ from kubeplug.plugin.holdings.offers import Offer
 from kubeplug.plugin.holdings.podresources import Follower
 from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
-from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.plugin.inventory.tracked import MappedValues
 from kubeplug.plugin.logs import DriverLog, claim_text
 from kubeplug.plugin.state import Phase, State
-from kubeplug.system.faults import contained, keep_trying
+from kubeplug.system.containment import contained, keep_trying
 from kubeplug.system.files import (
     is_dead_mount,
     make_directories,
@@ -73,7 +74,7 @@ class DraPlugin:
         self._node = node
         self._checkpoint = checkpoint
         self._memory = DriverMemory(paths, name)
-        self._built: tuple[Snapshot | None, Catalog] = None, Catalog()
+        self._built = Catalog()
         self._checkpoint_problem: str | None = None
         self._standing_by = self._registering = False
         self._may_start = asyncio.Event()
@@ -88,6 +89,8 @@ class DraPlugin:
             self.preparer.cdi.check()
         for needed in paths.registry, checkpoint.directory:
             _require_writable(needed)
+        if not is_retired:
+            KubeletClaims(paths, name).begin()
 
     @property
     def state(self) -> State:
@@ -250,22 +253,23 @@ class DraPlugin:
 
     def _catalog(self) -> Catalog:
         """Returns the catalog of the latest snapshot, of which it tells the account when it builds it."""
-        snapshot, (built_from, old) = self.inventory.snapshot.value, self._built
+        snapshot, old = self.inventory.snapshot.value, self._built
         is_offering = not self.preparer.is_retired
         if is_offering:
-            resources = () if snapshot is built_from else (device.resource for device in snapshot.devices)
-            self._memory.remember(self.inventory.driver, resources)
-        if snapshot is built_from:
+            changed = snapshot.by_key.changed_since(old.snapshot.by_key)
+            self._memory.remember(self.inventory.driver, (key[0] for key in changed if key in snapshot.by_key))
+        if snapshot is old.snapshot:
             return old
         catalog = build_catalog(snapshot, self.name, old, self._memory.resources)
         if not is_offering and not catalog.entries:  # It may be a stand-in, which cannot tell that a device is gone.
             catalog = replace(catalog, failure=catalog.failure or "the config no longer has this driver")
-        self._built = snapshot, catalog
+        self._built = catalog
         if is_offering:
             for rejection in fresh(old.rejections, catalog.rejections):
                 self._log.error(rejection)
-            offers = {name: Offer(entry.device, self.inventory) for name, entry in catalog.entries.items()}
-            self._account.offer(Api.DRA, self.name, offers, {name: e.replica_id for name, e in catalog.entries.items()})
+            offers = MappedValues(catalog.entries, lambda entry: Offer(entry.device, self.inventory))
+            replica_ids = MappedValues(catalog.entries, lambda entry: entry.replica_id)
+            self._account.offer(Api.DRA, self.name, offers, replica_ids, catalog.entries.touched_since(old.entries))
         return catalog
 
     def _update_pool(self) -> None:

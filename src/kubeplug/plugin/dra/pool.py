@@ -15,6 +15,7 @@ from kubeplug.model.dra_names import (
 )
 from kubeplug.plugin.dra import validation
 from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.plugin.inventory.tracked import TrackedMap
 
 MOST_ENTRIES = 16_384
 _NUMA_ATTRIBUTE = "numaNode"
@@ -33,13 +34,17 @@ class PoolDevice:
 class Catalog:
     """What the driver has found that DRA can serve."""
 
-    entries: Mapping[str, PoolDevice] = field(default_factory=dict)
+    entries: TrackedMap[str, PoolDevice] = field(default_factory=TrackedMap)
     counter_sets: Mapping[str, CounterSet] = field(default_factory=dict)
     rejections: Sequence[str] = ()
     failure: str | None = None
     """Why a device that is absent may still exist."""
     resources: Sequence[str] = ()
     """All that the driver has ever had."""
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    """What it was built from."""
+    is_plain: bool = False
+    """Whether every device is in it under its own name, so that one which comes or goes affects no other."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ def with_withheld(catalog: Catalog, reasons: Mapping[str, str]) -> Catalog:
         for name, reason in reasons.items()
         if (entry := catalog.entries.get(name))
     }
-    return replace(catalog, entries={**catalog.entries, **entries}) if entries else catalog
+    return replace(catalog, entries=catalog.entries.updated(entries)) if entries else catalog
 
 
 def with_cordons(catalog: Catalog, names: Iterable[str], driver: str) -> Catalog:
@@ -73,7 +78,7 @@ def with_cordons(catalog: Catalog, names: Iterable[str], driver: str) -> Catalog
         for name in names
         if (entry := catalog.entries.get(name))
     }
-    return replace(catalog, entries={**catalog.entries, **entries}) if entries else catalog
+    return replace(catalog, entries=catalog.entries.updated(entries)) if entries else catalog
 
 
 def left_out(device: Device, problem: str) -> str:
@@ -84,6 +89,8 @@ def build_catalog(
     snapshot: Snapshot, driver: str, previous: Catalog | None = None, seniority: Sequence[str] = ()
 ) -> Catalog:
     """Of resources that share an ID, the first in `seniority` gets the plain name, or else the first discovered."""
+    if previous and (patched := _patched(previous, snapshot, driver)) is not None:
+        return replace(previous, entries=patched, failure=snapshot.failure, resources=seniority, snapshot=snapshot)
     ranks = {resource: rank for rank, resource in enumerate(seniority)}
     owners: dict[str, str] = {}
     if len({device.resource for device in snapshot.devices}) > 1:
@@ -105,7 +112,49 @@ def build_catalog(
             problem = f"a driver publishes at most {MOST_ENTRIES:,} devices and replicas; {advice}"
         if problem := problem or validation.counters_problem(device, counter_sets) or _add(device, entries, owners):
             rejections.append(left_out(device, problem))
-    return Catalog(entries, counter_sets, rejections, snapshot.failure, seniority)
+    is_plain = not rejections and not (owners and any(map(_is_qualified, entries.values())))
+    return Catalog(TrackedMap(entries), counter_sets, rejections, snapshot.failure, seniority, snapshot, is_plain)
+
+
+def _is_qualified(entry: PoolDevice) -> bool:
+    return entry.name != entry.replica_id and entry.name != dra_device_name(entry.device, entry.replica_id)
+
+
+def _patched(previous: Catalog, snapshot: Snapshot, driver: str) -> TrackedMap[str, PoolDevice] | None:
+    """Returns the entries after a driver's updates, or None if those may affect devices that they do not name."""
+    before = previous.snapshot.by_key
+    keys = snapshot.by_key.touched_since(before)
+    if keys is None or snapshot.counter_sets is not previous.snapshot.counter_sets:
+        return None
+    changes: dict[str, PoolDevice | None] = {}
+    for key in keys:
+        old, new = before.get(key), snapshot.by_key.get(key)
+        if new and (_device_problem(new, driver) or validation.counters_problem(new, previous.counter_sets)):
+            return None
+        if old and not (own := _entries_of(old, previous)):
+            return None
+        if old and new and old.replicas == new.replicas:
+            changes |= {entry.name: PoolDevice(entry.name, new, entry.replica_id) for entry in own}
+        elif not previous.is_plain or (old and new):
+            return None
+        elif old:
+            changes |= dict.fromkeys(entry.name for entry in own)
+        elif new and (len(previous.entries) + len(changes) + new.replica_count > MOST_ENTRIES):
+            return None
+        elif new:
+            for replica_id in new.replica_ids:
+                if (name := dra_device_name(new, replica_id)) in previous.entries or name in changes:
+                    return None
+                changes[name] = PoolDevice(name, new, replica_id)
+    return previous.entries.updated(changes)
+
+
+def _entries_of(device: Device, catalog: Catalog) -> list[PoolDevice]:
+    """Returns none for a device that is left out."""
+    ids = device.replica_ids if device.replica_count <= MOST_ENTRIES else ()
+    names = (name(device, id) for id in ids for name in (dra_device_name, qualified_device_name))
+    found = {entry.name: entry for name in names if (entry := catalog.entries.get(name))}
+    return [entry for entry in found.values() if entry.device == device]
 
 
 def _device_problem(device: Device, driver: str) -> str | None:
@@ -146,7 +195,7 @@ def with_vanished(catalog: Catalog, held: Iterable[PoolDevice], counter_sets: It
     usable = {
         name: entry for name, entry in sorted(vanished.items()) if not validation.counters_problem(entry.device, sets)
     }
-    return replace(catalog, entries={**catalog.entries, **usable}, counter_sets=sets)
+    return replace(catalog, entries=catalog.entries.updated(usable), counter_sets=sets)
 
 
 def attributes_of(device: Device) -> Object:

@@ -8,6 +8,7 @@ import errno
 import hashlib
 import logging
 import os
+import re
 import secrets
 from contextlib import aclosing, suppress
 from glob import escape
@@ -48,6 +49,11 @@ def socket_prefix(directory: Path, driver: str) -> str:
     prefix = min(f"{driver}-", hashlib.sha256(driver.encode()).hexdigest()[:8] + "-", key=len)
     check_socket_path(directory / f"{prefix}{rest}")
     return prefix
+
+
+def is_own_socket(name: str) -> bool:
+    """Whether some instance of kubeplug has named it."""
+    return re.search(f"-[0-9a-f]{{{2 * _TOKEN_BYTES}}}{re.escape(_SUFFIX)}$", name) is not None
 
 
 class DraRegistration:

@@ -13,6 +13,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.model.text import name_some
 from kubeplug.plugin.context import PluginContext
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
+from kubeplug.plugin.dra.kubelet_claims import KubeletClaims
 from kubeplug.plugin.dra.memory import DriverMemory
 from kubeplug.plugin.dra.plugin import DraPlugin, serve_dra
 from kubeplug.plugin.inventory.inventory import Inventory, run_inventory
@@ -56,6 +57,7 @@ class RetiredDriver:
         self.asked_for: Set[str] = frozenset()
         """Claims that the kubelet will want unprepared, though their prepare has left no record."""
         self._context = context
+        self._kubelet_claims = KubeletClaims(context.paths, name)
         self._locks_changed = locks_changed
         self._log = DriverLog(log, name)
 
@@ -67,7 +69,8 @@ class RetiredDriver:
             await self._until_locked(False)
             self._context.account.refresh()
             self.checkpoint.read()
-            if self.checkpoint.is_empty and not self.asked_for:
+            if self.checkpoint.is_empty and not self.asked_for and not self._kubelet_claims.unanswered():
+                self._kubelet_claims.end()
                 return
             try:
                 await self._answer(connect, stand_in)
@@ -81,12 +84,14 @@ class RetiredDriver:
         backoff = Backoff(0.5, 60.0)
         while not (locked := is_locked(self._context.paths.publisher_lock(self.name))):
             try:
+                if self._kubelet_claims.has_successor():
+                    return
                 if locked is not None:  # Else they may be those of an instance that runs.
                     for found in (await cluster.list(RESOURCE_SLICES, fields=api.slices_of(node, self.name))).items:
                         with suppress(api.NotFound):
                             await cluster.delete(RESOURCE_SLICES, found["metadata"]["name"])
                     return
-            except api.ApiError as error:
+            except (api.ApiError, OSError) as error:
                 if not backoff.attempts:
                     self._log.warning(f"its ResourceSlices stay, so new pods may be sent here in vain: {error}")
             await asyncio.sleep(backoff.next())
@@ -103,7 +108,10 @@ class RetiredDriver:
             plugin.start()
             names = name_some([claim_text(record.claim) for record in self.checkpoint.records()])
             self._log.info(f"it is no longer served through DRA, but answers until its claims are released: {names}")
-            async with background(self.delete_slices(cluster, node, self._context.timers.retired_slices)):
+            # If we serve it as a device plugin, nobody is restarting. And while that has nothing allocatable, a
+            # scheduler with DRAExtendedResource serves a pod's limits from these slices, which we would never prepare.
+            delay = 0 if stand_in() else self._context.timers.retired_slices
+            async with background(self.delete_slices(cluster, node, delay)):
                 await first_of(self._until_locked(True), self._until_released(plugin))
             self.asked_for = frozenset()
             async with move_on_after(self._context.timers.successor):
@@ -129,6 +137,9 @@ class RetiredDriver:
                 plugin.service.call_ended.value, self._context.timers.pod_resources_poll
             )
             self.checkpoint.has_news()
+        backoff = Backoff(0.01, self._context.timers.pod_resources_poll)
+        while self._kubelet_claims.any() and not self._kubelet_claims.has_successor():
+            await asyncio.sleep(backoff.next())
         self._log.info("its last claim is released")
 
     async def _until_locked(self, wanted: bool) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn, Protocol
@@ -22,11 +22,12 @@ from kubeplug.plugin.holdings.cordons import Cordon, Cordons
 from kubeplug.plugin.holdings.following import Following, followed_nodes
 from kubeplug.plugin.holdings.grants import Grants
 from kubeplug.plugin.holdings.links import NOWHERE, Links
-from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable, node_paths, whole_resource
+from kubeplug.plugin.holdings.offers import Offer, OfferChanges, OfferIndex, OfferTable, node_paths, whole_resource
 from kubeplug.plugin.holdings.podresources import Follower, PodResources
+from kubeplug.plugin.inventory.snapshot import DeviceKey
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.faults import contained
+from kubeplug.system.containment import contained
 from kubeplug.system.latest import Signal
 from kubeplug.system.tasks import background
 
@@ -91,8 +92,10 @@ class Account:
         self._logged: Mapping[Plugin, Withheld] = {}
         self._withholding_since = math.inf
         self._granted = Signal()
-        self._draining = False
-        """Whether a device plugin's cordoned device is still held."""
+        self._draining: set[Key] = set()
+        """A device plugin's cordoned IDs that are still held."""
+        self._is_link_waiting = False
+        """Whether a link leads nowhere, perhaps only until another pod has ended."""
         pod_resources.on_answer = self._apply_answer
 
     @property
@@ -123,15 +126,27 @@ class Account:
         return found
 
     def offer(
-        self, api: Api, plugin: str, offers: Mapping[str, Offer], replica_ids: Mapping[str, str] | None = None
+        self,
+        api: Api,
+        plugin: str,
+        offers: Mapping[str, Offer],
+        replica_ids: Mapping[str, str] | None = None,
+        changed: Collection[str] | None = None,
     ) -> None:
-        """Replaces what a plugin offers. Call `review` after the last of these."""
-        self.tables[api, plugin] = OfferTable(api, plugin, offers, replica_ids)
+        """Replaces what a plugin offers, which differs only in the `changed` IDs. Call `review` after the last call."""
+        old, table = self.tables.get((api, plugin)), OfferTable(api, plugin, offers, replica_ids)
+        if old and changed is not None:
+            table.inherit(old, changed)
+        self.tables[api, plugin] = table
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
         self.offered.fire()
 
     def is_offered(self, device: Device) -> bool:
-        return any((device.resource, device.id) in table.devices for table in self.tables.values())
+        return self._has_offer((device.resource, device.id))
+
+    def _has_offer(self, key: DeviceKey) -> bool:
+        own = self.tables.get((Api.DEVICE_PLUGIN, key[0]))
+        return any(key in table.devices for table in self.tables.values() if table is own or table.api is Api.DRA)
 
     def withdraw(self, api: Api, plugin: str) -> None:
         self.tables.pop((api, plugin), None)
@@ -154,11 +169,14 @@ class Account:
         """Asks PodResources after a grant, to learn its pod, and then only while something depends on a pod's end."""
 
         async def note_overlaps() -> None:
+            changes = OfferChanges(self.tables)
             async for _ in self.offered.follow():
                 if len(self.tables) > 1 or any(api is Api.DRA for api, _ in self.tables):
                     await self.let_lists_go_first()
-                    for note in self._index.overlap_notes():
-                        self._say_once(logging.INFO, note)
+                    changed = changes.take()
+                    if changed is None or any(n and (not o or n.hardware != o.hardware) for o, n in changed.values()):
+                        for note in self._index.overlap_notes():
+                            self._say_once(logging.INFO, note)
 
         with self._pod_resources.followed_by(Follower(self._on_poll, self._poll_interval)):
             async with background(note_overlaps()):
@@ -186,8 +204,8 @@ class Account:
             self.review()
             if obstacle := self._obstacle(table, ids, claim):
                 raise obstacle
-        for offer in {id(table.offers[each]): table.offers[each] for each in ids}.values():
-            device = offer.device.resource, offer.device.id
+        offers = (table.offers[id] for id in ids)
+        for device, offer in {(offer.device.resource, offer.device.id): offer for offer in offers}.items():
             if claim or offer.device.hotplug:
                 self.following.remember(device, offer)
             else:
@@ -234,6 +252,8 @@ class Account:
                 self.grants.update([replace(holding, hardware=offer.hardware, real_nodes=(), boot_id=self._boot_id)])
             elif new := not_covered(offer.hardware, holding.hardware):
                 self.grants.update([replace(holding, hardware=(*holding.hardware, *new))])
+        elif not holding.hardware and not offer and self.is_settled() and (known := self.following.traced(holding)):
+            self.grants.update([replace(known, boot_id=self._boot_id)])
         if holding.follows:
             nodes = followed_nodes(holding.nodes, destination) if destination else [None] * len(paths)
             targets = [
@@ -241,6 +261,7 @@ class Account:
                 for node, old in zip(nodes, paths, strict=True)
             ]
             self.links.point(holding, targets)
+            self._is_link_waiting |= NOWHERE in targets and self.has_orphans
 
     # Reviewing.
 
@@ -251,7 +272,7 @@ class Account:
 
     def review(self) -> None:
         """Works out afresh which holdings are orphans, and what they withhold."""
-        self.is_outdated = False
+        self.is_outdated = self._is_link_waiting = False
         before, holdings = {orphan.holding.key for orphan in self._orphans.all}, self.holdings()
         self._note_releases(holdings)
         self.following.forget_all_but(holdings)
@@ -300,20 +321,15 @@ class Account:
         """Returns the cordon of each of the table's devices that has one, by resource and ID."""
         if not self.cordons.all:
             return {}
-        present = {key for each in self.tables.values() for key in each.devices}
-        return {
-            key: cordon
-            for key, offered in table.offered.items()
-            for cordon in self.cordons.all
-            if cordon.covers(offered, present)
-        }
+        keys = {(cordon.resource, cordon.id) for cordon in self.cordons.all}
+        return table.cordoned(self.cordons.all, {key for key in keys if self._has_offer(key)})
 
     def _cordoned(self, held: Mapping[Plugin, set[str]]) -> dict[Plugin, dict[str, Cordon]]:
-        cordoned, self._draining = {}, False
+        cordoned, self._draining = {}, set()
         for plugin, table in self.tables.items():
             ids = {id: cordon for key, cordon in self.cordons_of(table).items() for id in table.devices[key][1]}
             kept = ids.keys() & held.get(plugin, ()) if table.api is Api.DEVICE_PLUGIN else set()
-            self._draining |= bool(kept)
+            self._draining |= {(*plugin, id) for id in kept}
             if ids.keys() - kept:
                 cordoned[plugin] = {id: cordon for id, cordon in ids.items() if id not in kept}
         return cordoned
@@ -411,7 +427,10 @@ class Account:
                 f"cannot ask which pods hold devices ({error.status.name.lower()} at {self._pod_resources.socket}), so "
                 "every grant counts as held. Check --kubelet-root, and in a pod mount that socket's directory",
             )
-        elif any(each.api is Api.DEVICE_PLUGIN and not self.grants.is_shown(each.key) for each in waited_for):
+        elif any(
+            key[0] is Api.DEVICE_PLUGIN and not self.grants.is_shown(key)
+            for key in (*self._draining, *(each.key for each in waited_for))
+        ):
             self.wants_checkpoint.fire()
 
     def waited_for(self) -> list[Holding]:
@@ -424,7 +443,7 @@ class Account:
         if self.withheld or self._draining or unsure:
             return self._timers.pod_resources_hurry
         is_behind = self.problem or self.cordons.problem or self.grants.journal.has_unread
-        return self._timers.pod_resources_poll if is_behind or self.waited_for() else None
+        return self._timers.pod_resources_poll if is_behind or self._is_link_waiting or self.waited_for() else None
 
     def _say_once(self, level: int, text: str) -> None:
         if text not in self._said:

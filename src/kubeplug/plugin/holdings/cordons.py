@@ -31,7 +31,7 @@ class Cordon(msgspec.Struct, frozen=True):
     reason: str = ""
 
     def covers(self, offered: Offered, present: Set[tuple[str, str]]) -> bool:
-        """Whether it is the device, under this ID or another. `present` has each offered resource and ID.
+        """Whether it is the device, under this ID or another. `present` has the cordoned devices that are offered.
 
         A node's path tells only once the ID is gone, since after a replug it may be another device's.
         """

@@ -34,9 +34,29 @@ class Following:
             has_moved = present == list(paths) or any(self._is_replaced(holding, path) for path in paths)
             if orphan.holding.key != holding.key and (orphan.offered_as is None or not has_moved):
                 return None
+        if holding.follows and present != list(paths) and self._is_at_anothers_path(offer):
+            return None
         if holding.follows:
             self.remember((holding.resource, holding.device), offer)
         return offer
+
+    def _is_at_anothers_path(self, offer: Offer) -> bool:
+        """Whether a pod that was granted other hardware, and cannot follow that, would get this at a restart."""
+        return any(
+            overlap(self._index().behind(other, shared=False), offer.hardware)
+            for other in (orphan.holding for orphan in self._orphans().all)
+            if not other.follows and not overlap(other.hardware[:1], offer.hardware)
+        )
+
+    def traced(self, holding: Holding) -> Holding | None:
+        """Returns a grant that was recorded without its hardware, with the one device that its nodes lead to now.
+
+        That must be stored, since after a replug they would tell of another.
+        """
+        known = self._index().identified(holding)
+        if not self._index().is_one_device(known.hardware):  # A long ID counts as hardware, in case it names some.
+            known = replace(known, hardware=tuple(sorted(self._index().behind(holding))))
+        return known if known.nodes and self._index().is_one_device(known.hardware) else None
 
     def remember(self, device: tuple[str, str], offer: Offer) -> None:
         """Notes which files the offer's nodes are now."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,10 @@ from kubeplug.model.device import Device
 from kubeplug.model.dra_names import dns_label, dra_device_name, qualified_device_name
 from kubeplug.model.text import as_utf8, name_some
 from kubeplug.plugin.holdings.availability import Holding, Offered, Orphans, overlapping_resources, wholes
+from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.inventory.inventory import Inventory
+from kubeplug.plugin.inventory.snapshot import DeviceKey
+from kubeplug.plugin.inventory.tracked import TrackedMap
 
 _UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
 
@@ -110,6 +113,7 @@ class OfferTable:
         self.api, self.plugin, self.offers = api, plugin, offers
         self._replica_ids = replica_ids or {}
         self._overlapping: tuple[Orphans, list[tuple[Offered, list[Holding]]]] | None = None
+        self._cordoned: tuple[Sequence[Cordon], Set[DeviceKey], dict[DeviceKey, Cordon]] | None = None
 
     def distinct_offers(self) -> Collection[Offer]:
         """Returns each device's offer once, however many IDs it has."""
@@ -122,15 +126,31 @@ class OfferTable:
             self._overlapping = orphans, [(each, [orphan.holding for orphan in over]) for each, over in found if over]
         return self._overlapping[1]
 
+    def cordoned(self, cordons: Sequence[Cordon], present: Set[DeviceKey]) -> dict[DeviceKey, Cordon]:
+        """Returns the cordon of each device that has one. The last result is kept, since each grant asks."""
+        if not self._cordoned or self._cordoned[:2] != (cordons, present):
+            found = {key: c for key, offered in self.offered.items() for c in cordons if c.covers(offered, present)}
+            self._cordoned = cordons, present, found
+        return self._cordoned[2]
+
     def replica_id(self, id: str) -> str:
         return self._replica_ids.get(id, id)
 
     @cached_property
-    def devices(self) -> dict[tuple[str, str], tuple[Offer, dict[str, str]]]:
+    def devices(self) -> TrackedMap[DeviceKey, tuple[Offer, dict[str, str]]]:
         """By resource and device ID, each offer with the replica IDs of its IDs."""
-        devices: dict[tuple[str, str], tuple[Offer, dict[str, str]]] = {}
-        for id, offer in self.offers.items():
-            devices.setdefault((offer.device.resource, offer.device.id), (offer, {}))[1][id] = self.replica_id(id)
+        return TrackedMap(self._by_device(self.offers))
+
+    def inherit(self, old: "OfferTable", changed: Collection[str]) -> None:
+        """Takes over what `old` has worked out of the devices that have none of the `changed` IDs."""
+        if "devices" in vars(old):
+            self.devices = old.devices.updated(dict.fromkeys(old._by_device(changed)) | self._by_device(changed))
+
+    def _by_device(self, ids: Iterable[str]) -> dict[DeviceKey, tuple[Offer, dict[str, str]]]:
+        devices: dict[DeviceKey, tuple[Offer, dict[str, str]]] = {}
+        for id in ids:
+            if offer := self.offers.get(id):
+                devices.setdefault((offer.device.resource, offer.device.id), (offer, {}))[1][id] = self.replica_id(id)
         return devices
 
     @cached_property
@@ -144,6 +164,28 @@ class OfferTable:
             key: Offered(self.api, self.plugin, *key, ids, (*offer.reach, labels[key[0]]))
             for key, (offer, ids) in self.devices.items()
         }
+
+
+class OfferChanges:
+    """Tells a follower of the tables which devices it must look at again."""
+
+    def __init__(self, tables: Mapping[tuple[Api, str], OfferTable]) -> None:
+        self._tables = tables
+        self._seen: dict[tuple[Api, str], OfferTable] = {}
+
+    def take(self) -> dict[DeviceKey, tuple[Device | None, Device | None]] | None:
+        """Returns each device that has changed since the last call, as it was and is. None means any."""
+        before, self._seen = self._seen, dict(self._tables)
+        if not before or before.keys() != self._seen.keys():
+            return None
+        changes = {}
+        for plugin, table in self._seen.items():
+            if table is not before[plugin]:
+                old, new = before[plugin].devices, table.devices
+                for key in new.changed_since(old):
+                    was, now = old.get(key), new.get(key)
+                    changes[key] = was[0].device if was else None, now[0].device if now else None
+        return changes
 
 
 class OfferIndex:
@@ -211,6 +253,9 @@ class OfferIndex:
         if found or own or len(owners) < len(paths):
             return found if particular else set()
         return {name for each in owners for hardware in each for name in hardware} if shared else set()
+
+    def is_one_device(self, hardware: Iterable[str]) -> bool:
+        return frozenset(hardware) in self._by_hardware
 
     def with_hardware(self, holding: Holding) -> Offer | None:
         """Returns the device that has just the holding's hardware and nodes of the same kinds, under any ID."""

@@ -15,7 +15,7 @@ from kubeplug.plugin.holdings import kubelet_checkpoint
 from kubeplug.plugin.holdings.availability import Key
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.faults import contained
+from kubeplug.system.containment import contained
 from kubeplug.system.files import PinnedFile
 from kubeplug.system.latest import Signal
 from kubeplug.system.ratelimit import Backoff, SingleFlight

@@ -25,7 +25,7 @@ def log_changes(driver: str, old: Snapshot, new: Snapshot) -> None:
         say.error(rejection)
     if new.complete and not new.devices and (old.devices or not old.complete):
         say.info("found no devices; waiting for some to appear")
-    _log_devices(driver, old.devices, new.devices)
+    _log_devices(driver, old, new)
 
 
 def fresh(old: Sequence[str], new: Sequence[str]) -> list[str]:
@@ -34,19 +34,19 @@ def fresh(old: Sequence[str], new: Sequence[str]) -> list[str]:
     return [text for text in new if text not in seen]
 
 
-def _log_devices(driver: str, old: Sequence[Device], new: Sequence[Device]) -> None:
-    before = {(device.resource, device.id): device for device in old}
+def _log_devices(driver: str, old: Snapshot, new: Snapshot) -> None:
     events: defaultdict[tuple[str, int, str], list[Device]] = defaultdict(list)
-    for device in new:
-        earlier = before.pop((device.resource, device.id), None)
+    for key in new.by_key.changed_since(old.by_key):
+        if not (device := new.by_key.get(key)):
+            events[key[0], logging.WARNING, "gone"].append(old.by_key[key])
+            continue
+        earlier = old.by_key.get(key)
         state = f"{device.health}: {device.message}" if device.message else device.health
         level = logging.INFO if device.health is Health.HEALTHY else logging.WARNING
         if earlier is None:
             events[device.resource, level, f"found, {state}"].append(device)
         elif (earlier.health, earlier.message) != (device.health, device.message):
             events[device.resource, level, f"now {state}"].append(device)
-    for device in before.values():
-        events[device.resource, logging.WARNING, "gone"].append(device)
     for (resource, level, event), devices in events.items():
         log.log(
             level,

@@ -50,6 +50,8 @@ class Discovery:
         self._hand_on = partial(publish, self)
         self._has_published = False
         self._unapplied, self._during_discovery, self._since_success = Updates(), Updates(), Updates()
+        self._has_update = False
+        """Also for an empty one, since followers look again at where links lead."""
         self._cost = 0.0
         """The CPU time of the last discovery, without what other drivers and the sockets took meanwhile."""
         self._updating: asyncio.Task[None] | None = None
@@ -112,6 +114,8 @@ class Discovery:
                 await pace.rest()
                 self._wanted.clear()
                 self._during_discovery.clear()
+                if self._failing_since is None:  # What came before a failure is no sign of life during it.
+                    self._since_success.clear()
                 before, findings, self._cost = self._known.value, list[object](), 0.0
                 has_ended = await self._attempt("discover", self._discover_into(findings), findings)
                 used = cpu_time()
@@ -149,6 +153,7 @@ class Discovery:
         """Publishes a discovery's outcome. It may have read a device before an update that came while it ran."""
         self._has_published = self.is_set_up
         self._unapplied.clear()
+        self._has_update = False
         self._hand_on(self._during_discovery.applied_to(snapshot))
 
     def _update(self, update: Update) -> None:
@@ -156,14 +161,16 @@ class Discovery:
         self._since_success.add(update)
         if self._has_published:  # Until then, the snapshot is empty or a predecessor's.
             self._unapplied.add(update)
+            self._has_update = True
             if not self._updating or self._updating.done():
                 self._updating = asyncio.create_task(self._apply_updates())
 
     async def _apply_updates(self) -> None:
-        while self._unapplied:
+        while self._has_update:
             await self._update_pace.rest()
             used, snapshot = cpu_time(), self._unapplied.applied_to(self._known.value)
             self._unapplied.clear()
+            self._has_update = False
             self._hand_on(snapshot)
             await asyncio.sleep(0)
             self._update_pace.charge(cpu_time() - used)
@@ -237,7 +244,7 @@ class Discovery:
             try:
                 pace = Pace()
                 async for item in _read_on_threads(changes) if isinstance(changes, Iterator) else changes:
-                    if isinstance(item, Update) and not shares_or_excludes(self.driver.options):
+                    if isinstance(item, Update) and _is_as_discovered(item, self.driver):
                         self._update(item)
                     else:
                         self.rescan()
@@ -257,6 +264,17 @@ class Discovery:
                 log.warning("%s: %s; starting it again", self.driver.name, error)
             await asyncio.sleep(backoff.next())
             self.rescan()
+
+
+def _is_as_discovered(update: Update, driver: Driver) -> bool:
+    """Whether an update has passed all that `discover` does to a device, which may be to leave it out."""
+    if not update.offered:
+        return not shares_or_excludes(driver.options)
+    if update.source is None:
+        return True
+    # A driver that extends or wraps another may find less than the scans behind the updates that it passes on.
+    discoveries = sum("discover" in vars(each) for each in type(driver).__mro__ if each is not Driver)
+    return discoveries == 1 and any(value is update.source for value in vars(driver).values())
 
 
 async def _read_on_threads(items: Iterator[object]) -> AsyncIterator[object]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from kubeplug.errors import describe
 from kubeplug.model.device import CounterSet, Device, Health, Label, Note
@@ -11,6 +12,10 @@ from kubeplug.model.labels import label_problem, label_value
 from kubeplug.model.names import resource_name_problem
 from kubeplug.model.text import as_utf8, is_utf8
 from kubeplug.model.validation import counter_set_problem, device_problem
+from kubeplug.plugin.inventory.tracked import TrackedMap
+
+DeviceKey = tuple[str, str]
+"""A resource and an ID."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,17 @@ class Snapshot:
     """False until the first discovery has ended, one way or another."""
     complete: bool = False
     """Whether the last discovery ran to its end, so that a device which is absent is really gone."""
+
+    @cached_property
+    def by_key(self) -> TrackedMap[DeviceKey, Device]:
+        return TrackedMap(((device.resource, device.id), device) for device in self.devices)
+
+    def updated(self, changes: Mapping[DeviceKey, Device | None], **fields: Any) -> "Snapshot":
+        """Returns a successor whose `by_key` tells what has changed. None removes a device."""
+        by_key = self.by_key.updated(changes)
+        successor = replace(self, devices=tuple(by_key.values()), **fields)
+        vars(successor)["by_key"] = by_key
+        return successor
 
     def common_nodes(self, resource: str) -> Set[str]:
         """Returns the host paths that every one of several devices has, of the resource or of the whole driver."""
@@ -55,8 +71,7 @@ def _common_nodes(devices: Iterator[Device]) -> set[str]:
 
 def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
     """Checks and sorts what a discovery has yielded."""
-    known = {device.id: device for device in previous.devices}
-    devices: dict[tuple[str, str], Device] = {}
+    devices: dict[DeviceKey, Device] = {}
     counter_sets: dict[str, CounterSet] = {}
     labels: dict[str, str] = {}
     notes, rejections, awaited = [], [], set()
@@ -68,7 +83,8 @@ def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
             if isinstance(finding.message, str) and not is_utf8(finding.message):
                 finding = replace(finding, message=as_utf8(finding.message))
             # Most rescans change nothing. Keeping the old object saves checking it and comparing it later.
-            same = known.get(finding.id) if isinstance(finding.id, str) else None
+            is_named = isinstance(finding.resource, str) and isinstance(finding.id, str)
+            same = previous.by_key.get((finding.resource, finding.id)) if is_named else None
             device = same if same is not None and same == finding else finding
             problem = None if device is same else device_problem(device)
             if not problem and (device.resource, device.id) in devices:
@@ -121,10 +137,8 @@ def _add_label(label: Label, labels: dict[str, str]) -> str | None:
 def after_failure(findings: Iterable[object], previous: Snapshot, failure: str, *, expired: bool) -> Snapshot:
     """Lays what a broken discovery did reach over the previous snapshot, whose rest is Unknown once `expired`."""
     reached = from_findings(findings, previous)
-    devices = {
-        (device.resource, device.id): as_unknown(device, failure) if expired else device for device in previous.devices
-    }
-    devices |= {(device.resource, device.id): device for device in reached.devices}
+    devices = {key: as_unknown(device, failure) if expired else device for key, device in previous.by_key.items()}
+    devices |= reached.by_key
     counter_sets = {found.name: found for found in (*previous.counter_sets, *reached.counter_sets)}
     return replace(
         reached,

@@ -1,9 +1,7 @@
 """Lays the `Update`s that a driver's `changes` yields over its snapshot. No I/O."""
 
-from dataclasses import replace
-
-from kubeplug.model.device import Device, Update
-from kubeplug.plugin.inventory.snapshot import Snapshot, from_findings
+from kubeplug.model.device import Device, Note, Update
+from kubeplug.plugin.inventory.snapshot import DeviceKey, Snapshot, from_findings
 
 _MOST_REJECTIONS = 1000
 
@@ -19,11 +17,12 @@ class Updates:
     """The newest word on each device, so that a burst is applied as one."""
 
     def __init__(self) -> None:
-        self._devices: dict[tuple[str, str], Device | None] = {}
+        self._devices: dict[DeviceKey, Device | None] = {}
+        self._notes: list[Note] | None = None
         self._problems: dict[str, None] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._devices or self._problems)
+        return bool(self._devices or self._problems or self._notes is not None)
 
     def add(self, update: Update) -> None:
         for pair in update.gone:
@@ -39,8 +38,13 @@ class Updates:
                 self._devices[str(device.resource), str(device.id)] = device
             else:
                 self._problems[f"an Update's `devices` takes Device objects, not a {type(device).__name__}"] = None
+        if update.notes is not None:
+            self._notes = [note for note in update.notes if isinstance(note, Note)]
+            if len(self._notes) < len(update.notes):
+                self._problems["an Update's `notes` takes Note objects"] = None
 
     def clear(self) -> None:
+        self._notes = None
         self._devices.clear()
         self._problems.clear()
 
@@ -48,11 +52,10 @@ class Updates:
         """As in a discovery, a device that is not valid is left out."""
         if not self:
             return snapshot
+        noted = snapshot if self._notes is None else from_findings(self._notes, Snapshot())
         checked = from_findings(filter(None, self._devices.values()), snapshot)
-        changes: dict[tuple[str, str], Device | None] = dict.fromkeys(self._devices)
-        changes |= {(device.resource, device.id): device for device in checked.devices}
-        devices = {(device.resource, device.id): device for device in snapshot.devices} | changes
-        rejections = dict.fromkeys([*snapshot.rejections, *checked.rejections, *self._problems])
-        return replace(
-            snapshot, devices=tuple(filter(None, devices.values())), rejections=tuple(rejections)[-_MOST_REJECTIONS:]
+        changes = {key: checked.by_key.get(key) for key in self._devices}
+        rejections = tuple(dict.fromkeys([*snapshot.rejections, *checked.rejections, *self._problems]))
+        return snapshot.updated(
+            changes, notes=noted.notes, awaited=noted.awaited, rejections=rejections[-_MOST_REJECTIONS:]
         )

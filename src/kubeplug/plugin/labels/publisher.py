@@ -16,7 +16,7 @@ from kubeplug.plugin.inventory.changelog import fresh
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.timers import Timers
-from kubeplug.system.faults import keep_trying
+from kubeplug.system.containment import keep_trying
 from kubeplug.system.latest import Latest
 from kubeplug.system.ratelimit import TokenBucket
 from kubeplug.system.tasks import background, first_of

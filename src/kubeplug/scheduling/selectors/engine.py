@@ -76,7 +76,7 @@ def _program(expression: str) -> cel.Expression:
 
 @lru_cache(256)
 def _compiled(expression: str) -> cel.Expression | str:
-    """Or why it does not compile."""
+    """Returns the program, or why it does not compile."""
     if not is_utf8(expression):
         return "it is not valid UTF-8"
     try:

@@ -163,13 +163,17 @@ class Inspection:
             if not (status := self._host.status_of(node.host_path)):
                 if sees_nodes and self._host.sees(node.host_path):
                     yield f"it names {node.host_path}, which is gone"
-            elif node.numbers and stat.S_ISCHR(status.st_mode) and status.st_rdev != os.makedev(*node.numbers):
+            elif node.numbers and stat.S_ISCHR(status.st_mode) and _numbers(status) != node.numbers:
                 yield f"it has other device numbers for {node.host_path} than the kernel has now"
         if self._host.root != Path("/") or any(map(self._host.status_of, spec.common.mounts)):
             # A container that was given the driver's files does not have the hooks.
             for path in (*edits.mounts, *(edits.hooks if self._host.root != Path("/") else ())):
                 if not self._host.status_of(path) and self._host.sees(path):
                     yield f"it names {path}, which is gone"
+
+
+def _numbers(status: os.stat_result) -> tuple[int, int]:
+    return os.major(status.st_rdev), os.minor(status.st_rdev)
 
 
 def _other_driver(spec: Spec, gpu: Gpu) -> str | None:

@@ -43,6 +43,12 @@ class GpuStatus:
             return f"NVML reports: {self.reading.error}" if self.reading.error else "it does not answer NVML"
         return self.reading.condition.problem
 
+    @property
+    def hardware(self) -> object:
+        """All of it that bears on more than its devices' health: on what is offered, the labels and the notes."""
+        known = (self.history.gpu, self.history.first_seen) if self.history else self.probe_problem
+        return self.index, known, self.reading.gpu is None, self.reading.lacks_events
+
     def health(self, gpu_instance: int | None = None) -> tuple[Health, str]:
         xids = self.history.xid_problem(gpu_instance, self.policy) if self.history else None
         if not (problems := "; ".join(filter(None, (xids, self.probe_problem)))):

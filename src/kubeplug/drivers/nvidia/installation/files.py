@@ -78,7 +78,8 @@ class HostFiles:
         driver = self.driver_root()
         if self.is_mounted_apart(driver) and self.root == Path("/"):
             return Path(host_path).is_relative_to(driver.on_host)
-        return os.path.isdir(self.locate(*Path(host_path).parts[:2]))
+        top = Path(*Path(host_path).parts[:2])
+        return "\0" not in str(top) and os.path.isdir(self.locate(top))
 
     def _views(self, path: Path) -> Iterator[Path]:
         if self.is_mounted_apart(driver := self.driver_root()) and path.is_relative_to(driver.on_host):

@@ -11,12 +11,13 @@ _KIND = "DRACheckpoint"
 _API_VERSION = "checkpoint.dra.kubelet.k8s.io/v1"
 
 
-class DeviceRecord(msgspec.Struct, omit_defaults=True):
+class DeviceRecord(msgspec.Struct, kw_only=True):
     PoolName: str
     DeviceName: str
+    ShareID: str | msgspec.UnsetType | None = msgspec.UNSET
+    """Unset in a release that has no such field. The others write it even when it is null."""
     RequestNames: list[str] | None
     CDIDeviceIDs: list[str] | None
-    ShareID: str | None = None
 
 
 class DriverRecord(msgspec.Struct):

@@ -4,14 +4,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from msgspec import UNSET
+
 from kubeplug.cluster.api import RESOURCE_CLAIMS, Object
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.grant import Claim
 from kubeplug.node.context import Context
-from kubeplug.node.controlplane.scheduler import is_reserved_for, results_of
 from kubeplug.node.kubelet.dramanager.checkpoint import ClaimState, DeviceRecord, DriverRecord, decode, encode
 from kubeplug.node.kubelet.dramanager.drivers import DraPluginManager
 from kubeplug.node.pods import ClaimedDevice, ClaimUse, ContainerSpec, PodSpec, Rejection
+from kubeplug.scheduling.claims import is_reserved_for, results_of
 from kubeplug.system.files import read_regular_file, write_atomically
 from kubeplug.wire.proto import dra_pb2 as pb
 
@@ -120,7 +122,7 @@ class ClaimManager:
                 DeviceName=device.device_name,
                 RequestNames=list(device.request_names) or None,
                 CDIDeviceIDs=list(device.cdi_device_ids) or None,
-                ShareID=(device.share_id or None) if release.knows_share_ids else None,
+                ShareID=(device.share_id or None) if release.knows_share_ids else UNSET,
             )
             for device in devices
         ]

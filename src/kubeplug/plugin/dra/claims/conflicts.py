@@ -49,11 +49,14 @@ def _naming(ids: Set[str], sets: Set[str], records: Iterable[ClaimRecord]) -> It
                 break
 
 
-def _exclude_each_other(first: PoolDevice, second: PoolDevice) -> bool:
-    """Whether both are one unit, even if a new config has renamed its resource or changed its replicas."""
-    one, other = first.device, second.device
-    same_unit = first.name == second.name or (one.resource, first.replica_id) == (other.resource, second.replica_id)
-    whole = (one.resource, one.id) == (other.resource, other.id) and 1 in (one.replica_count, other.replica_count)
+def _exclude_each_other(wanted: PoolDevice, held: PoolDevice) -> bool:
+    """Whether both are one unit, even if a new config has renamed its resource or changed its replicas.
+
+    For a replica of what is held whole, the account decides, as for the slices: the held name may now be a replica's.
+    """
+    one, other = wanted.device, held.device
+    same_unit = wanted.name == held.name or (one.resource, wanted.replica_id) == (other.resource, held.replica_id)
+    whole = (one.resource, one.id) == (other.resource, other.id) and one.replica_count == 1
     return (same_unit or whole) and not (one.shareable and other.shareable)
 
 

@@ -88,6 +88,8 @@ class SpecKeeper:
             offer = Offer(entry.device, self._inventory) if entry and entry.device.id == holding.device else None
             paths, following = [path for path, _ in holding.nodes], self._account.following
             if not (offer := following.destination(holding, offer, paths) if holding.hardware else offer):
+                if not holding.hardware and self._account.is_settled() and (known := following.traced(holding)):
+                    devices[holding.id] = replace(stored, hardware=list(known.hardware))
                 taken = taken or next((path for path in paths if following.is_lost(holding, path)), None)
                 continue
             hardware = [*stored.hardware, *not_covered(offer.hardware, stored.hardware)]

@@ -160,47 +160,9 @@ class Preparer:
                 await require_free()
                 if has_hook(self._driver, "prepare") or has_hook(self._driver, "release"):
                     self._inventory.require_set_up()
+                await self._record(record, stored, require_free)
 
-                if stored is None:
-                    checkpoint.remove_result(uid)
-                    await self._grants.discard(uid)
-                if stored != record:
-                    # After a power cut, only a release needs the record: the kubelet prepares its pods again.
-                    outlasts_boot = has_hook(self._driver, "release") and not self._driver.reboot_releases
-                    await checkpoint.save_record(record, durable=outlasts_boot or bool(record.state))
-                try:
-                    await require_free()
-                except DeviceWithheld:  # Another instance has granted the hardware in the same moment.
-                    if stored is None:
-                        await checkpoint.remove_record(uid)
-                    raise
-
-            result = checkpoint.result(uid)
-            for request in (request for request in requests if request.name not in result.edits):
-                grant = allocation.make_grant(
-                    record,
-                    request,
-                    parameters.get(request.name),
-                    lambda name: catalog.entries[name].device,
-                    self._grants.directory_maker(uid, request.name),
-                )
-                edits = self._metadata_edits(record, request, body)
-                if request.admin_access:
-                    prepared = Prepared(grant.edits | _ADMIN_EDITS)
-                else:
-                    record, prepared = await self._call_prepare(record, request, grant)
-                stored_edits = recast(prepared.edits | edits if edits else prepared.edits, StoredEdits)
-                result = replace(
-                    result,
-                    edits=result.edits | {request.name: stored_edits},
-                    status=result.status | self._checked_status(claim, request, prepared.status),
-                )
-                had_status = checkpoint.has_status(uid)
-                await checkpoint.save_result(uid, result)
-                if had_status or result.status:
-                    self.check_status(claim)
-                counters.ALLOCATIONS.update({device.resource for device in grant.devices})
-
+            record, result = await self._run_hooks(record, body, parameters, catalog)
             return PreparedClaim(claim, body, await self._write_spec(record, result), seen_before=stored is not None)
 
         while True:
@@ -217,6 +179,57 @@ class Preparer:
             except StillHeld as refusal:
                 if not any([await self.release_if_forgotten(holder) for holder in refusal.holders]):
                     raise
+
+    async def _record(
+        self, record: ClaimRecord, stored: ClaimRecord | None, require_free: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Stores the claim before any hook runs, and then looks once more whether its hardware is free."""
+        checkpoint, uid = self.checkpoint, record.claim.uid
+        if stored is None:
+            checkpoint.remove_result(uid)
+            await self._grants.discard(uid)
+        if stored != record:
+            # After a power cut, only a release needs the record: the kubelet prepares its pods again.
+            outlasts_boot = has_hook(self._driver, "release") and not self._driver.reboot_releases
+            await checkpoint.save_record(record, durable=outlasts_boot or bool(record.state))
+        try:
+            await require_free()
+        except DeviceWithheld:  # Another instance has granted the hardware in the same moment.
+            if stored is None:
+                await checkpoint.remove_record(uid)
+            raise
+
+    async def _run_hooks(
+        self, record: ClaimRecord, body: Object, parameters: Mapping[str, object], catalog: Catalog
+    ) -> tuple[ClaimRecord, PrepareResult]:
+        """Prepares each request that has no stored result yet, and stores that."""
+        checkpoint, claim, uid = self.checkpoint, record.claim, record.claim.uid
+        result = checkpoint.result(uid)
+        for request in (request for request in record.requests if request.name not in result.edits):
+            grant = allocation.make_grant(
+                record,
+                request,
+                parameters.get(request.name),
+                lambda name: catalog.entries[name].device,
+                self._grants.directory_maker(uid, request.name),
+            )
+            edits = self._metadata_edits(record, request, body)
+            if request.admin_access:
+                prepared = Prepared(grant.edits | _ADMIN_EDITS)
+            else:
+                record, prepared = await self._call_prepare(record, request, grant)
+            stored_edits = recast(prepared.edits | edits if edits else prepared.edits, StoredEdits)
+            result = replace(
+                result,
+                edits=result.edits | {request.name: stored_edits},
+                status=result.status | self._checked_status(claim, request, prepared.status),
+            )
+            had_status = checkpoint.has_status(uid)
+            await checkpoint.save_result(uid, result)
+            if had_status or result.status:
+                self.check_status(claim)
+            counters.ALLOCATIONS.update({device.resource for device in grant.devices})
+        return record, result
 
     async def _call_prepare(
         self, record: ClaimRecord, request: AllocatedRequest, grant: Grant

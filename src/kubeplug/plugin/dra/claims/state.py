@@ -13,7 +13,7 @@ from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.directories import make_grant_directory, remove_tree
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.claims.checkpoint_format import ClaimRecord
-from kubeplug.system.faults import contained
+from kubeplug.system.containment import contained
 from kubeplug.system.files import list_directory
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from kubeplug.cluster.api import Object
 from kubeplug.plugin.dra.slices.encoding import fingerprint
+from kubeplug.plugin.dra.slices.features import ServerFeatures
+from kubeplug.plugin.dra.slices.layout import Slice
 
 _TaintId = tuple[str, str, str, str]
 
@@ -19,6 +21,8 @@ class StoredSlice:
     generation: int
     count: int
     fingerprint: bytes
+    devices: Sequence[str]
+    has_counter_sets: bool
     taint_times: Mapping[_TaintId, str]
     owners: Sequence[Object]
 
@@ -41,9 +45,18 @@ class StoredSlice:
             generation=spec["pool"].get("generation", 0),
             count=spec["pool"]["resourceSliceCount"],
             fingerprint=content,
+            devices=[device["name"] for device in spec.get("devices") or ()],
+            has_counter_sets=bool(spec.get("sharedCounters")),
             taint_times=times,
             owners=metadata.get("ownerReferences", []),
         )
+
+
+@dataclass(frozen=True)
+class WantedSlice:
+    slice: Slice
+    features: ServerFeatures
+    fingerprint: bytes
 
 
 @dataclass(frozen=True)
@@ -64,18 +77,30 @@ def slice_name(index: int, driver: str, node: str) -> str:
     return f"{index:05x}-{driver}-{node[:160].rstrip('.-')}-{digest}"
 
 
-def plan(wanted: Mapping[str, bytes], stored: Mapping[str, StoredSlice]) -> Plan:
-    """Plans the writes that lead to `wanted`, which gives each slice's fingerprint.
+def plan(wanted: Mapping[str, WantedSlice], stored: Mapping[str, StoredSlice]) -> Plan:
+    """Plans the writes that lead to `wanted`.
 
-    A change to one slice keeps the generation. Any other starts a new one, which the scheduler ignores until
-    it is complete, so it never sees a device twice or a partition without its counters.
+    The generation stays if the pool is sound after each write. Any other change starts a new one, which the scheduler
+    ignores until it is complete, so it never sees hardware twice or a partition without its counters.
     """
     generation = max((found.generation for found in stored.values()), default=0)
     obsolete = [name for name in stored if name not in wanted]
     whole = all(
         name in stored and (stored[name].generation, stored[name].count) == (generation, len(wanted)) for name in wanted
     )
-    if whole and len(changed := [name for name in wanted if stored[name].fingerprint != wanted[name]]) <= 1:
-        return Plan(generation, [], changed, obsolete)
+    if whole:
+        changed = [name for name in wanted if stored[name].fingerprint != wanted[name].fingerprint]
+        if len(changed) <= 1 or _are_independent([(stored[name], wanted[name].slice) for name in changed]):
+            return Plan(generation, [], changed, obsolete)
     missing = [name for name in wanted if name not in stored]
     return Plan(generation + 1, missing, [name for name in wanted if name in stored], obsolete)
+
+
+def _are_independent(changes: Sequence[tuple[StoredSlice, Slice]]) -> bool:
+    """Whether the slices may be written in any order: no counters are involved, and no device replaces another."""
+    if any(
+        old.has_counter_sets or new.counter_sets or any(e.device.counters for e in new.entries) for old, new in changes
+    ):
+        return False
+    names = [(set(old.devices), {entry.name for entry in new.entries}) for old, new in changes]
+    return all(new <= old for old, new in names) or all(new >= old for old, new in names)

@@ -1,5 +1,8 @@
 """Decides which devices are published, and in which slice. No I/O."""
 
+import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -15,6 +18,7 @@ T = TypeVar("T")
 
 # 128 are allowed until one has a taint. With 64, a device that falls sick never moves the others.
 _DEVICES_A_SLICE = 64
+_LEAST_USE = 0.25
 _COUNTER_SETS_A_SLICE = 8
 _CONSUMED_COUNTERS_A_SLICE = 1024  # Up to 1.34.
 
@@ -30,8 +34,13 @@ class Slice:
         return {key: value for key, value in content.items() if value}
 
 
-def lay_out(pool: Pool, features: ServerFeatures, refused: Mapping[str, str]) -> tuple[list[Slice], list[str]]:
-    """Returns at least one slice, and what the operator should know. `refused` gives the server's reasons, by name."""
+def lay_out(
+    pool: Pool, features: ServerFeatures, refused: Mapping[str, str], published: Sequence[Sequence[str]] = ()
+) -> tuple[list[Slice], list[str]]:
+    """Returns at least one slice, and what the operator should know.
+
+    `refused` gives the server's reasons, by name. `published` has the names in each present slice without counter sets.
+    """
     entries, notes = list(pool.catalog.entries.values()), []
     plain = [entry for entry in entries if not entry.device.counters]
     if not features.sharing and any(entry.device.shareable for entry in entries):
@@ -42,13 +51,13 @@ def lay_out(pool: Pool, features: ServerFeatures, refused: Mapping[str, str]) ->
                 "devices that consume counters are left out, since overlapping ones could be given to different "
                 "pods: turn on the feature gate DRAPartitionableDevices"
             )
-        slices = _of_devices(plain)
+        slices = _of_devices(plain, published)
     elif features.counters_apart:
         used = {name for entry in entries for name in entry.device.counters}
         sets = [found for name, found in pool.catalog.counter_sets.items() if name in used]
-        slices = _of_devices(entries) + [Slice([], chunk) for chunk in chunks(sets, _COUNTER_SETS_A_SLICE)]
+        slices = _of_devices(entries, published) + [Slice([], chunk) for chunk in chunks(sets, _COUNTER_SETS_A_SLICE)]
     else:
-        slices = _of_devices(plain) + list(_with_their_counters(entries, pool.catalog.counter_sets, notes))
+        slices = _of_devices(plain, published) + list(_with_their_counters(entries, pool.catalog.counter_sets, notes))
     # Devices are taken out only now, so that the others stay in their slices.
     for found in slices:
         notes += [left_out(entry.device, refused[entry.name]) for entry in found.entries if entry.name in refused]
@@ -68,8 +77,20 @@ def _must_be_avoided(entry: PoolDevice) -> bool:
     return entry.device.health is not Health.HEALTHY or any(taint.effect != "None" for taint in entry.device.taints)
 
 
-def _of_devices(entries: list[PoolDevice]) -> list[Slice]:
-    return [Slice(chunk) for chunk in chunks(entries, _DEVICES_A_SLICE)]
+def _of_devices(entries: list[PoolDevice], published: Sequence[Sequence[str]]) -> list[Slice]:
+    """Leaves each device in its slice, and puts a new one in the first with room. Within a slice, the order is theirs.
+
+    An emptied slice stays, since each slice states how many there are. They are packed afresh once most room is unused.
+    """
+    if len(entries) <= len(published) * _DEVICES_A_SLICE * _LEAST_USE:
+        published = ()
+    homes = {name: number for number, names in enumerate(published) for name in names[:_DEVICES_A_SLICE]}
+    residents = Counter(homes.get(entry.name) for entry in entries)
+    room = (number for number in itertools.count() for _ in range(_DEVICES_A_SLICE - residents[number]))
+    slices = [Slice() for _ in range(max(len(published), math.ceil(len(entries) / _DEVICES_A_SLICE)))]
+    for entry in entries:
+        slices[homes[entry.name] if entry.name in homes else next(room)].entries.append(entry)
+    return slices
 
 
 def chunks(items: Sequence[T], size: int) -> list[list[T]]:

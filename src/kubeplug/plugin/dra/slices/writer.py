@@ -5,14 +5,15 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import takewhile
 
 from kubeplug.cluster import api
 from kubeplug.cluster.api import RESOURCE_SLICES, Change, Cluster, Object
 from kubeplug.model.device import Device
 from kubeplug.model.text import counted
 from kubeplug.plugin.dra.pool import Pool
-from kubeplug.plugin.dra.slices.diff import StoredSlice, plan, slice_name, taint_id
+from kubeplug.plugin.dra.slices.diff import StoredSlice, WantedSlice, plan, slice_name, taint_id
 from kubeplug.plugin.dra.slices.encoding import fingerprint
 from kubeplug.plugin.dra.slices.features import ServerFeatures, needs_optional_fields, probe
 from kubeplug.plugin.dra.slices.layout import Slice, chunks, lay_out
@@ -26,13 +27,6 @@ _WRITES_AT_ONCE = 4
 _DEVICE_FIELD = re.compile(r"spec\.devices\[(\d+)\]\.?(.*)")
 
 
-@dataclass(frozen=True)
-class _Wanted:
-    slice: Slice
-    features: ServerFeatures
-    fingerprint: bytes
-
-
 class SliceWriter:
     """Writes the slices, and remembers what the server has. After any failure, `list` must come next."""
 
@@ -44,7 +38,7 @@ class SliceWriter:
         self._driver = driver
         self._node = node
         self._log = DriverLog(log, driver)
-        self._wanted: dict[str, _Wanted] = {}
+        self._wanted: dict[str, WantedSlice] = {}
         self._own_changes: set[str] = set()
         """Versions that we wrote and UIDs that we deleted, until the watch has shown them."""
         self._features: ServerFeatures | None = None
@@ -86,7 +80,7 @@ class SliceWriter:
         if self._features is None and needs_optional_fields(pool):
             self._features = await probe(self._cluster, self._driver, self._node)
         await self._lay_out(pool, self._features or ServerFeatures())
-        steps = plan({name: wanted.fingerprint for name, wanted in self._wanted.items()}, self.stored)
+        steps = plan(self._wanted, self.stored)
         is_new = all(steps.generation > stored.generation for stored in self.stored.values())
         owner = await self._owner() if is_new else None
         unaltered = True
@@ -120,7 +114,12 @@ class SliceWriter:
             for name, refusal in self._refused.items()
             if name in entries and entries[name].device == refusal[0]
         }
-        slices, notes = lay_out(pool, features, {name: reason for name, (_, reason) in self._refused.items()})
+        stored = (self.stored.get(slice_name(index, self._driver, self._node)) for index in range(len(self.stored)))
+        published = [
+            each.devices for each in takewhile(lambda each: each and not each.has_counter_sets, stored) if each
+        ]
+        reasons = {name: reason for name, (_, reason) in self._refused.items()}
+        slices, notes = lay_out(pool, features, reasons, published)
         for note in fresh(self._notes, notes):
             self._log.warning(note)
         self._notes, wanted = notes, {}
@@ -129,7 +128,7 @@ class SliceWriter:
             if known and (known.slice, known.features) == (found, features):
                 wanted[name] = replace(known, slice=found)  # So that the old catalog can be freed.
             else:
-                wanted[name] = _Wanted(found, features, fingerprint(found.content(self._driver, features)))
+                wanted[name] = WantedSlice(found, features, fingerprint(found.content(self._driver, features)))
                 await asyncio.sleep(0)  # Thousands of devices must not delay GetInfo.
         self._wanted = wanted
 
@@ -152,7 +151,9 @@ class SliceWriter:
         if not old or stored.version != old.version:
             self._own_changes.add(stored.version)
         # Taking what was stored for what we want prevents an endless loop of updates.
-        self.stored[name] = replace(stored, fingerprint=wanted.fingerprint)
+        self.stored[name] = replace(
+            stored, fingerprint=wanted.fingerprint, has_counter_sets=bool(wanted.slice.counter_sets)
+        )
         return stored.fingerprint == wanted.fingerprint
 
     def _body(self, name: str, generation: int, owner: Object | None) -> Object:

@@ -90,7 +90,7 @@ def _note_stuck(path: str, scan: threading.Thread) -> None:
 def unless_absent(function: Callable[[str], T], path: str) -> T | None:
     """Returns `function(path)`, or None if nothing is there. Raises any other `OSError`, with the path in it.
 
-    Within `scan`, a call that hangs is left behind, and its path, with all below it, is unreadable until it returns.
+    Within `around_hangs`, a call that hangs is left behind. Its path and all below are unreadable until it returns.
     """
     for stuck in list(_stuck) if _stuck else ():
         if path == stuck or path.startswith(f"{stuck}/"):

@@ -32,7 +32,7 @@ _FOR_ALL_BY_NAME = re.compile(r"/dev/(sgx[_/](enclave|provision)|vsock|infiniban
 
 
 @dataclass(frozen=True)
-class Sight:
+class ContainerView:
     variables: Mapping[str, str]
     nodes: Mapping[str, str]
     """The type and the numbers, by path."""
@@ -42,7 +42,7 @@ class Sight:
     """Each network interface's address."""
 
     @classmethod
-    def parse(cls, log: str, own_names: Iterable[str] = ()) -> "Sight | None":
+    def parse(cls, log: str, own_names: Iterable[str] = ()) -> "ContainerView | None":
         """None until the log is whole. `own_names`, such as the pod's UID, say nothing of a device and are dropped."""
         for name in own_names:
             log = log.replace(name, "*")
@@ -63,9 +63,9 @@ class Sight:
         """Whether the image has the programs that it takes: every container has these three."""
         return bool(self.variables and self.mounts) and _NULL in self.nodes.values()
 
-    def beyond(self, plain: "Sight") -> "Sight":
+    def beyond(self, plain: "ContainerView") -> "ContainerView":
         """Without what a pod with no device has too."""
-        return Sight(
+        return ContainerView(
             {name: value for name, value in self.variables.items() if plain.variables.get(name) != value},
             {path: value for path, value in self.nodes.items() if plain.nodes.get(path) != value},
             {path: value for path, value in self.mounts.items() if path not in plain.mounts},
@@ -86,7 +86,7 @@ class Sight:
         """Whether it has nodes, and only such as the kernel makes for any number of users."""
         return bool(self.nodes) and not self.hardware
 
-    def is_same_device(self, other: "Sight") -> bool:
+    def is_same_device(self, other: "ContainerView") -> bool:
         """Nodes decide where there are any, since a plugin may well put each pod's ID in a variable.
 
         Two devices may have some nodes in common, such as /dev/kfd, but not all.

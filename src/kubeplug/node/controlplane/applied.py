@@ -13,23 +13,23 @@ _ADMIN_LABEL = "resource.kubernetes.io/admin-access"
 
 
 @dataclass(frozen=True)
-class Library:
+class AppliedObjects:
     namespaces: Mapping[str, Mapping[str, str]] = EMPTY
     claims: Mapping[tuple[str, str, str], ClaimSpec] = EMPTY
     """By kind, namespace and name."""
     groups: Mapping[tuple[str, str], PodGroup] = EMPTY
 
-    def plus(self, manifests: Manifests) -> "Library":
-        return Library(
+    def plus(self, manifests: Manifests) -> "AppliedObjects":
+        return AppliedObjects(
             {**self.namespaces, **manifests.namespaces},
             {**self.claims, **{(each.kind, each.namespace, each.name): each.spec for each in manifests.claims}},
             {**self.groups, **{(each.namespace, each.name): each for each in manifests.groups}},
         )
 
-    def minus(self, manifests: Manifests) -> "Library":
+    def minus(self, manifests: Manifests) -> "AppliedObjects":
         """A namespace takes all that is in it along."""
-        gone, emptied = Library().plus(manifests), manifests.namespaces
-        return Library(
+        gone, emptied = AppliedObjects().plus(manifests), manifests.namespaces
+        return AppliedObjects(
             {name: labels for name, labels in self.namespaces.items() if name not in emptied},
             {key: spec for key, spec in self.claims.items() if key not in gone.claims and key[1] not in emptied},
             {key: group for key, group in self.groups.items() if key not in gone.groups and key[0] not in emptied},

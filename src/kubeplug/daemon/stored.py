@@ -1,0 +1,50 @@
+"""The small JSON files that `kubeplug run` keeps for its next start. One in a later release's format is left alone."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from kubeplug.errors import KubeplugError, describe
+from kubeplug.system.files import read_regular_file, write_atomically
+
+
+class Stored(msgspec.Struct):
+    version: int
+
+
+S = TypeVar("S", bound=Stored)
+
+
+class _NewerFormat(KubeplugError):
+    pass
+
+
+def read_stored(path: Path, shape: type[S], version: int) -> S:
+    """Raises `OSError`, or `KubeplugError` if the file is damaged or its format is later than `version`."""
+    content = read_regular_file(path)
+    try:
+        if (found := msgspec.json.decode(content, type=Stored).version) > version:
+            raise _NewerFormat(f"a newer kubeplug wrote it, in format {found}")
+        return msgspec.json.decode(content, type=shape)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise KubeplugError(describe(error)) from error
+
+
+def store(path: Path, value: Stored) -> None:
+    """Writes it unless the file has it already, or is newer. Makes its two private directories. Raises `OSError`."""
+    content = msgspec.json.encode(value)
+    if os.path.exists(path) and (read_regular_file(path) == content or _is_newer(path, value.version)):
+        return
+    for directory in path.parent.parent, path.parent:
+        directory.mkdir(mode=0o700, exist_ok=True)
+    write_atomically(path, content)
+
+
+def _is_newer(path: Path, version: int) -> bool:
+    try:
+        read_stored(path, Stored, version)
+    except KubeplugError as error:
+        return isinstance(error, _NewerFormat)
+    return False
