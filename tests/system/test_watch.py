@@ -12,7 +12,7 @@ import pytest
 from kubeplug import watch
 from kubeplug.system import watch as module
 from kubeplug.system.tasks import background
-from kubeplug.system.watch_plan import WatchPlan
+from kubeplug.system.watch.plan import WatchPlan
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.racy

@@ -9,7 +9,7 @@ from asyncinotify import Inotify, Mask
 
 from kubeplug.config.reading import StillOpenError, read_now
 from kubeplug.system.files import Identity, Stamp, identity, stamp
-from kubeplug.system.watch_table import open_inotify
+from kubeplug.system.watch.table import open_inotify
 
 _SETTLING_TIME = 0.15  # An editor or a script may save in several steps.
 _SETTLING_TIME_WITHOUT_LEASE = 2.0

@@ -16,8 +16,9 @@ from kubeplug.plugin.deviceplugin import registrar, registration
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.plugin.serve import serve_drivers
 from kubeplug.plugin.state import Phase
-from kubeplug.system import watch, watch_table
+from kubeplug.system import watch
 from kubeplug.system.tasks import first_of
+from kubeplug.system.watch import table as watch_table
 from kubeplug.wire import methods
 from kubeplug.wire.client import dial
 from kubeplug.wire.proto import deviceplugin_pb2 as pb

@@ -12,8 +12,8 @@ from kubeplug.plugin.dra import service
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.plugin.dra.slices import publisher
 from kubeplug.plugin.dra.slices.layout import Slice
-from kubeplug.system import watch_table
 from kubeplug.system.ratelimit import SingleFlight
+from kubeplug.system.watch import table as watch_table
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import pass_time
 from tests.support.drivers import Scripted, card

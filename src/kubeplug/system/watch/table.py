@@ -11,7 +11,7 @@ from functools import cache
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
-from kubeplug.system.watch_plan import WILDCARD, FileIdentity, WatchPlan
+from kubeplug.system.watch.plan import WILDCARD, FileIdentity, WatchPlan
 
 _ENTRY_EVENTS = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB
 _SELF_EVENTS = Mask.MOVE_SELF | Mask.DELETE_SELF

@@ -19,8 +19,8 @@ from kubeplug.system.files import Identity, identity
 from kubeplug.system.hung_reads import around_hangs
 from kubeplug.system.pacing import Pace, cpu_time
 from kubeplug.system.threads import in_daemon_thread
-from kubeplug.system.watch_plan import MOST_DIRECTORIES, WatchPlan
-from kubeplug.system.watch_table import WatchTable, open_inotify
+from kubeplug.system.watch.plan import MOST_DIRECTORIES, WatchPlan
+from kubeplug.system.watch.table import WatchTable, open_inotify
 
 log = logging.getLogger(__name__)
 
