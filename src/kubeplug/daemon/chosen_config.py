@@ -13,7 +13,6 @@ from kubeplug.cluster.http import connect
 from kubeplug.config.named import EMPTY, EMPTY_CONFIG, NamedConfigs
 from kubeplug.config.settings import Flags
 from kubeplug.daemon.followed_file import FollowedFile
-from kubeplug.daemon.stored import Stored, read_stored, store
 from kubeplug.daemon.systemd import ServiceManager
 from kubeplug.errors import KubeplugError, describe
 from kubeplug.model.dra_names import dns_label
@@ -23,6 +22,7 @@ from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.containment import keep_trying
 from kubeplug.system.files import make_directories
 from kubeplug.system.ratelimit import Backoff
+from kubeplug.system.stored import Stored, read_stored, store
 from kubeplug.system.tasks import background
 from kubeplug.system.watch import on_change
 

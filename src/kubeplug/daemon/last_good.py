@@ -8,10 +8,10 @@ from kubeplug.config.document import BRIEF_WAIT, from_stored, to_stored
 from kubeplug.config.reading import StillOpenError
 from kubeplug.config.settings import Flags
 from kubeplug.daemon.loading import Config, load_config
-from kubeplug.daemon.stored import Stored, read_stored, store
 from kubeplug.errors import ConfigError, describe
 from kubeplug.model.dra_names import dns_label
 from kubeplug.plugin.paths import KubeletPaths
+from kubeplug.system.stored import Stored, read_stored, store
 
 log = logging.getLogger(__name__)
 

@@ -298,7 +298,7 @@ async def test_stored_records_open_and_others_are_left_alone(node, served, caplo
     shutil.copytree(Path(__file__).with_name("grants-format-1"), records(node))
     (records(node) / "0123456789abcdef").mkdir()
     (records(node) / "damaged.json").write_text("{")
-    (records(node) / "newer.json").write_text('{"version": 2, "resource": "example.com/card", "ids": []}')
+    (records(node) / "newer.json").write_text('{"version": 2, "resource": "example.com/card", "ids": {}}')
     async with served((Scripted(card("a")), PLUGIN)):
         await pass_time(2)
         edits = resolve_cdi(["k8s.kubeplug/grant=example-com-card-0123456789abcdef"], node.layout.cdi)

@@ -19,6 +19,7 @@ from kubeplug.errors import KubeplugError
 from kubeplug.plugin.directories import make_grant_directory
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.files import make_directories, read_regular_file, sync_directory, write_atomically
+from kubeplug.system.stored import NewerFormat, Stored, read_stored
 
 FORMAT = 1
 SUFFIX = ".json"
@@ -41,10 +42,9 @@ class StoredSpec(msgspec.Struct):
     """The rest, as CDI's `containerEdits`."""
 
 
-class Record(msgspec.Struct, omit_defaults=True):
+class Record(Stored, omit_defaults=True):
     """Other releases read this, so fields are only ever added, and with a default."""
 
-    version: int
     resource: str
     ids: list[str]
     spec: StoredSpec | None = None
@@ -55,12 +55,11 @@ class Record(msgspec.Struct, omit_defaults=True):
 def read_record(path: Path) -> Record:
     """Raises `OSError` or `KubeplugError`."""
     try:
-        record = msgspec.json.decode(read_regular_file(path), type=Record)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return read_stored(path, Record, FORMAT)
+    except NewerFormat as newer:
+        raise KubeplugError(f"a newer kubeplug wrote {path}, in format {newer.version}; it is left alone") from None
+    except KubeplugError as error:
         raise KubeplugError(f"{path} is damaged ({error}); delete it, and the pod that it was for") from error
-    if record.version > FORMAT:
-        raise KubeplugError(f"a newer kubeplug wrote {path}, in format {record.version}; it is left alone")
-    return record
 
 
 def write_record(directory: Path, name: str, record: Record) -> None:

@@ -14,6 +14,7 @@ from kubeplug.plugin.dra.registration import is_own_socket
 from kubeplug.plugin.paths import KubeletPaths
 from kubeplug.system.files import NotRegularFile, is_absent, list_directory, read_regular_file
 from kubeplug.system.sockets import remove_if_dead
+from kubeplug.system.stored import DAMAGE
 
 
 class _File(msgspec.Struct):
@@ -51,7 +52,7 @@ class KubeletClaims:
             os.stat(self._marker)
             data = msgspec.json.decode(read_regular_file(self._paths.root / "dra_manager_state"), type=_File).Data
             claims = msgspec.json.decode(data, type=_Data).ClaimInfoStateList or []
-        except (NotRegularFile, PermissionError, ValueError, msgspec.DecodeError, RecursionError):
+        except (NotRegularFile, PermissionError, *DAMAGE):
             return False
         except OSError as error:
             if is_absent(error):

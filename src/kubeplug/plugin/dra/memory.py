@@ -16,6 +16,7 @@ from kubeplug.system.files import (
     read_regular_file,
     write_atomically,
 )
+from kubeplug.system.stored import DAMAGE
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class DriverMemory:
             found = msgspec.json.decode(read_regular_file(self._path), type=_Stored)
         except FileNotFoundError:
             found = _Stored()
-        except (NotRegularFile, ValueError, msgspec.DecodeError, RecursionError) as error:
+        except (NotRegularFile, *DAMAGE) as error:
             log.warning("%s is unreadable (%s), and is made afresh", self._path, error)
             found = _Stored()
         self._stored = self._on_disk = found

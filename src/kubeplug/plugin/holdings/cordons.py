@@ -17,6 +17,7 @@ from kubeplug.system.files import (
     unknown_stamp,
     write_atomically,
 )
+from kubeplug.system.stored import DAMAGE, Stored, format_of
 from kubeplug.system.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -43,11 +44,7 @@ class Cordon(msgspec.Struct, frozen=True):
         return f"it is cordoned: {self.reason}" if self.reason else "it is cordoned"
 
 
-class _Header(msgspec.Struct):
-    version: int
-
-
-class _File(_Header):
+class _File(Stored):
     cordons: tuple[Cordon, ...] = ()
 
 
@@ -67,10 +64,10 @@ class Cordons:
         before, self._stamp, self.problem = (self.all, self.problem), present, None
         try:
             content = read_regular_file(self._path) if present else msgspec.json.encode(_File(FORMAT))
-            if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT:
+            if (version := format_of(content)) > FORMAT:
                 self.problem = f"a newer kubeplug wrote {self._path}, in format {version}; use that to change cordons"
             self.all = msgspec.json.decode(content, type=_File).cordons
-        except (NotRegularFile, ValueError, msgspec.DecodeError, RecursionError) as error:
+        except (NotRegularFile, *DAMAGE) as error:
             self.problem = self.problem or f"{self._path} is unreadable ({error}); delete it, and cordon again"
         except OSError as error:
             self._stamp, self.problem = unknown_stamp(), f"cannot read {self._path}: {error.strerror}; still trying"

@@ -30,6 +30,7 @@ from kubeplug.system.files import (
     unknown_stamp,
     write_atomically,
 )
+from kubeplug.system.stored import DAMAGE, Stored, format_of
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,6 @@ _SUFFIX = ".jsonl"
 _DAMAGED = ".damaged"
 _LOCK_ATTEMPTS = 50
 _SPARE_LINES = 16
-
-
-class _Header(msgspec.Struct):
-    version: int
 
 
 class _Line(msgspec.Struct, omit_defaults=True):
@@ -81,7 +78,7 @@ def _append(path: str, content: bytes, size: int) -> None:
         os.close(descriptor)
 
 
-_HEADER = msgspec.json.encode(_Header(FORMAT)) + b"\n"
+_HEADER = msgspec.json.encode(Stored(FORMAT)) + b"\n"
 
 
 @dataclass
@@ -219,8 +216,8 @@ class Journal:
             return
         header, *lines = content.splitlines() or [b""]
         version, file.holdings, file.lines, bad_lines = None, {}, len(lines), 0
-        with suppress(ValueError, msgspec.DecodeError, RecursionError):
-            version = msgspec.json.decode(header, type=_Header).version
+        with suppress(*DAMAGE):
+            version = format_of(header)
         for text in lines:
             try:
                 line = _decode_line(text)
@@ -233,7 +230,7 @@ class Journal:
                 file.holdings[line.id] = Holding(
                     api=Api.DEVICE_PLUGIN, plugin=line.resource, replica_id=line.id, **fields
                 )
-            except (ValueError, msgspec.DecodeError, RecursionError):
+            except DAMAGE:
                 bad_lines += 1
         if version is not None and version > FORMAT:
             log.error(

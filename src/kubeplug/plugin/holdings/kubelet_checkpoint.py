@@ -9,6 +9,7 @@ from kubeplug import linux
 from kubeplug.driver import Api
 from kubeplug.plugin.holdings.availability import Holding, Key
 from kubeplug.system.files import NotRegularFile, Stamp, is_absent, read_regular_file, stamp
+from kubeplug.system.stored import DAMAGE
 from kubeplug.wire.proto import deviceplugin_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class KubeletCheckpoint:
                 for ids in (entry.DeviceIDs or {}).values()
                 for id in ids or ()
             }
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except DAMAGE as error:
             log.debug("cannot read %s: %s", self._path, error)
         return True
 

@@ -22,6 +22,7 @@ from kubeplug.system.files import (
     sync_directory,
     write_atomically,
 )
+from kubeplug.system.stored import DAMAGE, format_of
 from kubeplug.system.threads import in_daemon_thread
 from kubeplug.system.watch import ChangedFiles
 
@@ -29,10 +30,6 @@ log = logging.getLogger(__name__)
 
 _RECORD = ".json"
 _RESULT = ".outcome"
-
-
-class _Header(msgspec.Struct):
-    version: int
 
 
 class Checkpoint:
@@ -225,13 +222,13 @@ class Checkpoint:
         except FileNotFoundError:
             self._has_news |= name in self._contents
             self._forget(name)
-        except (ValueError, msgspec.DecodeError, NotRegularFile, RecursionError) as error:
+        except (NotRegularFile, *DAMAGE) as error:
             self._forget(name)
             self._set_aside(self.directory / name, error)
 
     def _decode(self, name: str, content: bytes) -> None:
         stem, suffix = os.path.splitext(name)
-        if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT:
+        if (version := format_of(content)) > FORMAT:
             self._newer[name] = version
             log.error("%s. Until then its claim keeps its devices", self._newer_problem(name))
         with suppress(msgspec.ValidationError) if version > FORMAT else nullcontext():

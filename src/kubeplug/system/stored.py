@@ -1,4 +1,4 @@
-"""The small JSON files that `kubeplug run` keeps for its next start. One in a later release's format is left alone."""
+"""JSON files that name their format's version. One in a later release's format is left alone."""
 
 import os
 from pathlib import Path
@@ -16,19 +16,29 @@ class Stored(msgspec.Struct):
 
 S = TypeVar("S", bound=Stored)
 
+DAMAGE = ValueError, msgspec.DecodeError, RecursionError
+"""What decoding raises for damaged content."""
 
-class _NewerFormat(KubeplugError):
-    pass
+
+class NewerFormat(KubeplugError):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"a newer kubeplug wrote it, in format {version}")
+        self.version = version
+
+
+def format_of(content: bytes) -> int:
+    """Returns the version, whatever shape the rest has. Raises one of `DAMAGE`."""
+    return msgspec.json.decode(content, type=Stored).version
 
 
 def read_stored(path: Path, shape: type[S], version: int) -> S:
     """Raises `OSError`, or `KubeplugError` if the file is damaged or its format is later than `version`."""
     content = read_regular_file(path)
     try:
-        if (found := msgspec.json.decode(content, type=Stored).version) > version:
-            raise _NewerFormat(f"a newer kubeplug wrote it, in format {found}")
+        if (found := format_of(content)) > version:
+            raise NewerFormat(found)
         return msgspec.json.decode(content, type=shape)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except DAMAGE as error:
         raise KubeplugError(describe(error)) from error
 
 
@@ -46,5 +56,5 @@ def _is_newer(path: Path, version: int) -> bool:
     try:
         read_stored(path, Stored, version)
     except KubeplugError as error:
-        return isinstance(error, _NewerFormat)
+        return isinstance(error, NewerFormat)
     return False
