@@ -108,6 +108,13 @@ async def test_with_no_descriptor_it_lives_says_so_once_and_recovers(root, kubel
         assert "Traceback" not in process.log
 
 
+def test_a_limit_that_allows_no_start_is_named_without_a_traceback(root):
+    with Limited(root, 6) as process:  # The standard streams and the event loop take them all.
+        assert process.wait() == 1
+        assert "Too many open files; raise the limit" in process.log
+        assert "Traceback" not in process.log
+
+
 async def test_a_question_that_is_nested_too_deeply_ends_only_its_own_connection(root, kubelet):
     with Limited(root, 1024) as process, ExitStack() as stack:
         await kubelet.plugin(FIRST)

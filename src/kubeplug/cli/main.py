@@ -1,5 +1,6 @@
 """The `kubeplug` command."""
 
+import errno
 import importlib
 from typing import Any
 
@@ -25,6 +26,11 @@ COMMANDS = (
     "check",
 )
 
+_DESCRIPTOR_LIMITS = {
+    errno.EMFILE: "with LimitNOFILE= under systemd, or with 'ulimit -n'",
+    errno.ENFILE: "with the sysctl fs.file-max",
+}
+
 
 class ReportingGroup(click.Group):
     """Shows our errors without a traceback."""
@@ -33,10 +39,15 @@ class ReportingGroup(click.Group):
         try:
             return super().invoke(ctx)
         except KubeplugError as error:
-            from kubeplug.daemon.logs import report_fatal
+            problem, status = str(error), 2 if isinstance(error, ConfigError) else 1
+        except OSError as error:
+            if error.errno not in _DESCRIPTOR_LIMITS:
+                raise
+            problem, status = f"{error.strerror}; raise the limit {_DESCRIPTOR_LIMITS[error.errno]}", 1
+        from kubeplug.daemon.logs import report_fatal
 
-            report_fatal("\n".join(map(printable, str(error).split("\n"))))
-            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+        report_fatal("\n".join(map(printable, problem.split("\n"))))
+        raise click.exceptions.Exit(status)
 
 
 class _Commands(ReportingGroup):
