@@ -81,14 +81,17 @@ async def test_someone_elses_stale_spec_gets_no_rival(machine, serve, install_ct
     assert not calls.exists()
 
 
-async def test_a_spec_that_names_by_index_alone_is_used_beside_broken_ones(machine, serve):
+async def test_a_spec_that_names_by_index_alone_is_used_beside_broken_ones(machine, serve, caplog):
     machine.add_gpus(2).partition(1, "3g.20gb", "3g.20gb")
     machine.write_cdi_spec([0, "1:0", "1:1"])
     (machine.root / "etc/cdi/broken.yaml").write_text("kind: nvidia.com/gpu\ndevices: [")
     (machine.root / "etc/cdi/odd.json").write_text('["nvidia.com/gpu"]')
     os.mkfifo(machine.root / "etc/cdi/pipe.yaml")
+    (huge := machine.root / "etc/cdi/z.yaml").write_text("kind: nvidia.com/gpu\n")
+    os.truncate(huge, 16 * 2**20 + 1)
     async with serve("exclude: 0\nflags: {migStrategy: single, plugin: {deviceListStrategy: cdi-cri}}") as served:
         assert await names(served, mig_uuid(1, 1)) == ["nvidia.com/gpu=1:1"]
+    assert f"{huge} is over the limit of 16 MiB" in caplog.text
 
 
 async def test_the_switches_add_their_own_cdi_devices(machine, serve):

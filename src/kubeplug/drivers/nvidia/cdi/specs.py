@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = (".yaml", ".json")
 
+_LARGEST_FILE = 16 * 2**20
+
 _VERSIONED_LIBRARY = re.compile(r"/lib(?:cuda|nvidia-ml)\.so\.(\d{3,}(?:\.\d+)+)$")
 _GPU_NODE = re.compile(r"/dev/nvidia\d+")
 _CAP_NODE = re.compile(r"/dev/nvidia-caps/nvidia-cap\d+")
@@ -92,7 +94,7 @@ def read_specs(directories: Iterable[Path]) -> list[Spec]:
         for path in (path for directory in directories for path in _spec_files(directory)):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                found.append(_read(path, status.st_ino, status.st_ctime_ns, status.st_size))
+                found.append(_read(path, status.st_size, status.st_ino, status.st_ctime_ns))
     except OSError as error:
         raise KubeplugError(f"cannot read the CDI specs: {error.filename}: {error.strerror}") from error
     return [spec for spec in found if spec]
@@ -108,8 +110,11 @@ def _spec_files(directory: Path) -> list[Path]:
 
 
 @lru_cache(maxsize=256)
-def _read(path: Path, *_version: int) -> Spec | None:
+def _read(path: Path, size: int, *_version: int) -> Spec | None:
     """Raises `OSError`, which is not cached."""
+    if size > _LARGEST_FILE:
+        log.warning("%s is over the limit of %d MiB for a CDI spec, and is not read", path, _LARGEST_FILE >> 20)
+        return None
     return parse_spec(path, read_regular_file(path))
 
 
