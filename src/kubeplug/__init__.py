@@ -9,7 +9,7 @@ from kubeplug.model.device import Capacity, CounterSet, Device, Health, Label, N
 from kubeplug.model.device_class import DeviceClass
 from kubeplug.model.edits import DeviceNode, Edits, Hook, Mount
 from kubeplug.model.grant import Choice, Claim, Grant, Prepared
-from kubeplug.model.key_rules import KeyRules
+from kubeplug.model.key_rules import KeyRules, Slip
 from kubeplug.model.names import domain_problem, resource_name_problem
 from kubeplug.model.scalars import parse_value
 from kubeplug.model.text import name_some
@@ -40,6 +40,7 @@ __all__ = [
     "Note",
     "Prepared",
     "SharingOptions",
+    "Slip",
     "Taint",
     "Update",
     "Updater",

@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+Slip = tuple[Literal["error", "warning"], tuple[str | int, ...], str]
+"""A valid value that is unlikely to be meant: how grave that is, the keys that lead to it, and the cause and fix."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +23,5 @@ class KeyRules:
     narrowing: str = "remove it"  # What to do instead of a made-up key that holds devices back.
     selects: bool = False  # Its keys narrow a match, so a key that resembles none is taken to restrict too.
     neighbour: str | None = None  # A class whose keys may stray into this section.
-    slips: str | None = None  # A function that yields the section's slips; see `kubeplug.drivers.host.slips`.
+    slips: str | None = None  # As `module:name`, a function that takes the section and yields each `Slip` in it.
     sized_by: str | None = None  # The key to blame if `sizes()`, of resource, devices and IDs, passes a limit.

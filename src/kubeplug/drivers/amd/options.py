@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from kubeplug import KeyRules
-from kubeplug.drivers.drm import DrmOptions, Slip
+from kubeplug import KeyRules, Slip
+from kubeplug.drivers.drm import DrmOptions
 
 RESOURCE = "amd.com/gpu"
 

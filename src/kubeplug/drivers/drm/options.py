@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from kubeplug import Edits, SharingOptions
+from kubeplug import Edits, SharingOptions, Slip
 
 FIRST_RENDER_NODE = "/dev/dri/renderD128"
-
-Slip = tuple[str, tuple[str | int, ...], str]
 
 _RENDER_NODE = re.compile(r"/dev/dri/renderD[0-9]+")
 

@@ -7,12 +7,9 @@ config that has it can be right; the others are served as ever, with a warning.
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Literal
 
+from kubeplug import Slip
 from kubeplug.drivers.host.options import DeviceSection, Group, HardwareSelector, PathSelector, UsbSelector
-
-Slip = tuple[Literal["error", "warning"], tuple[str | int, ...], str]
-"""How grave it is, the keys that lead to it, and the cause with its fix."""
 
 _ESCAPED = re.compile(r"\\[^A-Za-z0-9]")
 _SET = re.compile(r"\[\^?([^\]\[]+)\]")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
-from kubeplug import KeyRules
-from kubeplug.drivers.drm import DrmOptions, Slip
+from kubeplug import KeyRules, Slip
+from kubeplug.drivers.drm import DrmOptions
 
 GPU_DOMAIN = "gpu.intel.com"
 KERNEL_DRIVERS = "i915", "xe"

@@ -8,13 +8,11 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from kubeplug import KeyRules, resource_name_problem
+from kubeplug import KeyRules, Slip, resource_name_problem
 
 _PCI_ID = re.compile(r"[0-9a-f]{4}")
 _LINK_TYPES = "ether", "infiniband"
 _INTERFACE_NAME = re.compile(r"[^\s/:,*?\[\]]{1,15}")
-
-_Slip = tuple[Literal["warning"], tuple[str | int, ...], str]
 
 
 def pci_id(text: str) -> str:
@@ -41,7 +39,7 @@ class Selector(Struct, frozen=True, rename="camel"):
     def is_empty(self) -> bool:
         return not any(asdict(self).values())
 
-    def slips(self) -> Iterator[_Slip]:
+    def slips(self) -> Iterator[Slip]:
         """The plugin runs with a value that can match nothing, so such a one is only a warning."""
         for key, ids in ("vendors", self.vendors), ("deviceIds", self.device_ids):
             for index, id in enumerate(ids):
@@ -53,7 +51,7 @@ class Selector(Struct, frozen=True, rename="camel"):
         yield from _interface_slips("ifNames", self.if_names)
 
 
-def _interface_slips(key: str, names: tuple[str, ...]) -> Iterator[_Slip]:
+def _interface_slips(key: str, names: tuple[str, ...]) -> Iterator[Slip]:
     for index, name in enumerate(names):
         if not _INTERFACE_NAME.fullmatch(name.strip()):
             yield "warning", (key, index), "matches nothing; give each interface's whole name as an item of its own"
@@ -97,7 +95,7 @@ class ResourceConfig(Struct, frozen=True, rename="camel"):
         """The selectors, of which a device must meet one."""
         return [each for each in self.selectors if not each.is_empty] or [Selector(if_names=self.devices)]
 
-    def slips(self) -> Iterator[_Slip]:
+    def slips(self) -> Iterator[Slip]:
         if not self.rdma_hca_max:
             yield "warning", (), "offers nothing; set rdmaHcaMax to the number of containers that may share it"
         yield from _interface_slips("devices", self.devices)

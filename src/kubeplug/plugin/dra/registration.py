@@ -8,9 +8,9 @@ import errno
 import hashlib
 import logging
 import os
-import re
 import secrets
 from contextlib import aclosing, suppress
+from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
 from typing import NoReturn
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _TOKEN_BYTES = 4
 _SUFFIX = "-reg.sock"
+_ENDING = "[0-9a-f]" * 2 * _TOKEN_BYTES + _SUFFIX
 _REPLY_GRACE = 0.05
 
 
@@ -53,7 +54,7 @@ def socket_prefix(directory: Path, driver: str) -> str:
 
 def is_own_socket(name: str) -> bool:
     """Whether some instance of kubeplug has named it."""
-    return re.search(f"-[0-9a-f]{{{2 * _TOKEN_BYTES}}}{re.escape(_SUFFIX)}$", name) is not None
+    return fnmatchcase(name, f"*-{_ENDING}")
 
 
 class DraRegistration:
@@ -71,9 +72,8 @@ class DraRegistration:
 
     def remove_dead_sockets(self) -> None:
         """Removes those that a killed instance left. The kubelet would dial each for 10 s, again and again."""
-        pattern = f"{escape(self._prefix)}{'[0-9a-f]' * 2 * _TOKEN_BYTES}{_SUFFIX}"
         with suppress(OSError):
-            for path in set(self._directory.glob(pattern)) - {self._path}:
+            for path in set(self._directory.glob(escape(self._prefix) + _ENDING)) - {self._path}:
                 remove_if_dead(path)
 
     async def run(self) -> NoReturn:
