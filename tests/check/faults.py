@@ -153,6 +153,7 @@ DRA = [
     Fault("dra.cdi-names", "spec-lacks-node", "fail", "'/dev/kubeplug-gone' of its CDI spec does not exist"),
     Fault("dra.double-booking-restart", "forgets", "fail", "for a second claim"),
     Fault("dra.health-versions", "health-unset", "warn", "which pods show as Unknown"),
+    Fault("dra.health-versions", "long-message", "warn", "has over 1,024 bytes"),
     Fault("dra.sigkill", "deaf-when-back", "fail", "prepare after the restart failed"),
     Fault("dra.prepare-repeated", "prepares-once", "fail", "for the second time failed: already prepared"),
     Fault("dra.unprepare-repeated", "unprepares-once", "fail", "for the second time failed: not prepared"),

@@ -180,6 +180,7 @@ async def watch_health(_, send):
     health = 0 if "health-unset" in FAULTS else 1
     entries = [
         {"device": {"pool_name": NODE, "device_name": name}, "health": health, "health_check_timeout_seconds": lease}
+        | {"message": "é" * (513 if "long-message" in FAULTS else 512)}
         for name in DEVICES
     ]
     while True:

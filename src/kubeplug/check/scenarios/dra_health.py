@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from kubeplug.check.harness import Harness
 from kubeplug.check.scenario import Fail, Skip, Suite, duration, judge, some
 from kubeplug.check.scenarios.dra_claims import NEEDS_DEVICES, NEEDS_PREPARE, DriverClaims, for_each_driver, published
+from kubeplug.model.limits import MOST_HEALTH_MESSAGE_BYTES
 from kubeplug.node.kubelet.dramanager.endpoint import DraEndpoint, HealthReport
 from kubeplug.node.kubelet.dramanager.health import lease_seconds
 from kubeplug.node.releases import find_release
@@ -53,12 +54,16 @@ async def health_versions(harness: Harness, claims: DriverClaims) -> str:
         if unheard := sorted(devices - heard):
             warnings.append(f"{service} says nothing of {some(name for _, name in unheard)}")
     latest = {
-        one.device.device_name: one.health
+        one.device.device_name: one
         for report in harness.node.dra_endpoint(claims.driver).health_reports
         for one in report.message.devices
     }
-    if latest and not any(latest.values()):
+    if latest and not any(one.health for one in latest.values()):
         warnings.append("the health of every device is left at 0, which pods show as Unknown")
+    if wordy := [name for name, one in latest.items() if len(one.message.encode()) > MOST_HEALTH_MESSAGE_BYTES]:
+        warnings.append(
+            f"the message of {some(wordy)} has over {MOST_HEALTH_MESSAGE_BYTES:,} bytes, so pods show a part"
+        )
     judge(warnings=warnings)
     return f"all devices on {some(services)}"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from kubeplug.model.device import Device, Health
+from kubeplug.model.limits import MOST_HEALTH_MESSAGE_BYTES
 from kubeplug.model.text import truncated
 from kubeplug.plugin.dra.pool import Pool, PoolDevice
 from kubeplug.system.latest import Latest, Signal
@@ -15,7 +16,6 @@ from kubeplug.wire.server import Send
 
 _DEFAULT_LEASE = 30  # Kubernetes 1.34 knows no other, so a longer lease is renewed as often.
 _REPORTS_A_LEASE = 3
-_LONGEST_MESSAGE = 1024
 _MOST_SENT_WHOLE = 64  # That costs no more, and is easier on whoever reads the stream.
 _DEVICES_A_REPORT = 2500  # Under the kubelet's 4 MiB, even with the longest messages.
 _STATUS = {Health.HEALTHY: pb.HEALTHY, Health.UNHEALTHY: pb.UNHEALTHY, Health.UNKNOWN: pb.UNKNOWN}
@@ -53,7 +53,7 @@ def _reports(entries: Sequence[PoolDevice], pool_name: str) -> Iterator[pb.Repor
                     health=_STATUS[entry.device.health],
                     last_updated_time=now,
                     health_check_timeout_seconds=_lease(entry.device),
-                    message=truncated(entry.device.message, _LONGEST_MESSAGE),
+                    message=truncated(entry.device.message, MOST_HEALTH_MESSAGE_BYTES),
                 )
                 for entry in entries[start : start + _DEVICES_A_REPORT]
             ]

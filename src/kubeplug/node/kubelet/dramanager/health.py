@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from kubeplug.model.device import Health
+from kubeplug.model.limits import MOST_HEALTH_MESSAGE_BYTES
 from kubeplug.node.releases import Release
 from kubeplug.wire.proto import drahealth_pb2 as pb
 
-_LONGEST_MESSAGE = 1024
 _HEALTH = {pb.HEALTHY: Health.HEALTHY, pb.UNHEALTHY: Health.UNHEALTHY}
 
 
@@ -63,6 +63,6 @@ def lease_seconds(asked: int, release: Release, default: float) -> float:
 
 def _cut(message: str) -> str:
     """Shortens a message by bytes, as the kubelet does, even inside a character."""
-    if len(encoded := message.encode()) <= _LONGEST_MESSAGE:
+    if len(encoded := message.encode()) <= MOST_HEALTH_MESSAGE_BYTES:
         return message
-    return encoded[: _LONGEST_MESSAGE - len("...")].decode(errors="replace") + "..."
+    return encoded[: MOST_HEALTH_MESSAGE_BYTES - len("...")].decode(errors="replace") + "..."
