@@ -49,6 +49,12 @@ async def test_waiting_for_a_cpu_does_not_count_and_computing_does():
     assert 0.09 < counted < wall / 2
 
 
+async def test_a_plugin_whose_turns_are_cut_short_still_computes():
+    yielding = "end = time.process_time() + 0.005\nwhile time.process_time() < end: os.sched_yield()"
+    counted, wall = await seconds_beside_a_busy_program(yielding)
+    assert counted < wall / 2
+
+
 async def test_a_busy_machine_does_not_excuse_a_plugin_that_sleeps():
     counted, wall = await seconds_beside_a_busy_program(POLL)
     assert 0.6 < counted <= wall

@@ -31,6 +31,7 @@ class _Spent:
     running: float = 0.0
     waiting: float = 0.0
     turns: int = 0
+    sleeps: int = 0
     computing: bool = True
 
 
@@ -120,9 +121,18 @@ class Clock:
             running, waiting = running_ns / 1e9, waiting_ns / 1e9
             if running == before.running and read_stat(thread)[0] == b"R":  # A wait is only counted at its end.
                 waiting = before.waiting + elapsed
+            sleeps = before.sleeps if running == before.running else _sleeps(thread)
         except (OSError, ValueError):
             return _Spent()
         ran, waiting = running - before.running, max(waiting, before.waiting)
-        computing = ran > min(_MUCH_WORK, _LONG_TURN * (turns - before.turns)) if ran else before.computing
-        self._totals[thread] = _Spent(running, waiting, turns, computing)
-        return _Spent(ran, waiting - before.waiting, turns - before.turns, computing)
+        ran_long = ran > min(_MUCH_WORK, _LONG_TURN * (turns - before.turns))
+        # Other programs may cut every turn short, but a thread that polls would have gone back to sleep.
+        computing = (ran_long or sleeps == before.sleeps) if ran else before.computing
+        self._totals[thread] = _Spent(running, waiting, turns, sleeps, computing)
+        return _Spent(ran, waiting - before.waiting, turns - before.turns, sleeps - before.sleeps, computing)
+
+
+def _sleeps(thread: str) -> int:
+    """Returns how often it has given up the CPU of its own accord. Raises `OSError` or `ValueError`."""
+    with open(f"/proc/{thread}/status", "rb") as file:
+        return int(file.read().partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0])

@@ -58,7 +58,8 @@ async def test_a_mig_device_whose_removal_breaks_the_single_strategy_is_not_left
         machine.partition(gpu, "3g.20gb")
     async with serve("flags: {migStrategy: single}\nhealth: {probeInterval: 0.02}") as served:
         machine.set(1, mig_mode=0)
-        await eventually(lambda: served.snapshot.failure)
+        # A scan that the change interrupts fails too, and has not yet seen the whole GPU.
+        await eventually(lambda: "GPU 1 is whole" in (served.snapshot.failure or ""))
         assert set(served.unwell) == {mig_uuid(0, 0), mig_uuid(1, 0), G1}
 
 
