@@ -14,6 +14,7 @@ from collections.abc import (
     Iterator,
     Mapping,
     Sequence,
+    Set,
 )
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
@@ -37,7 +38,7 @@ class Updater:
     """Keeps a driver's findings by part, such as a card or a resource, and tells how a new scan of some parts differs.
 
     The driver passes its `discover` and its `changes` through it. It runs one scan at a time, so they may share state.
-    A device's resource and ID must not be in two parts.
+    A device's resource and ID must not be in two parts at once.
     """
 
     def __init__(self) -> None:
@@ -157,7 +158,9 @@ class Updater:
     def _record_rescan(self, parts: _Parts | None) -> bool:
         if parts is not None and self._parts is not None and not self._needs_discovery:
             new, old = {part: list(each) for part, each in parts.items()}, [self._parts.get(part, ()) for part in parts]
-            if (devices := _devices_of(new.values())) is not None and _others_of(new.values()) == _others_of(old):
+            devices, rest = _devices_of(new.values()), (each for part, each in self._parts.items() if part not in new)
+            has_same_others = _others_of(new.values()) == _others_of(old)
+            if devices is not None and has_same_others and not _has_any(rest, devices.keys() - _keys_of(old)):
                 has_same_notes = _notes_of(new.values()) == _notes_of(old)
                 before = [] if has_same_notes else _notes_of(self._parts.values())
                 differing = _keep_equal(new.values(), devices, old)
@@ -204,6 +207,17 @@ def _devices_of(parts: Iterable[Sequence[object]]) -> dict[_Key, Device] | None:
             elif isinstance(each, Note) and each.incomplete:
                 return None
     return devices
+
+
+def _keys_of(parts: Iterable[Sequence[object]]) -> set[_Key]:
+    return {_key(each) for findings in parts for each in findings if isinstance(each, Device)}
+
+
+def _has_any(parts: Iterable[Sequence[object]], keys: Set[_Key]) -> bool:
+    """Whether the parts still have a device that has come to another, so that their next scan would call it gone."""
+    ids = {id for _, id in keys}  # Comparing only these is quick enough for each hot-plug.
+    findings = (each for findings in parts for each in findings) if keys else ()
+    return any(isinstance(each, Device) and str(each.id) in ids and _key(each) in keys for each in findings)
 
 
 def _notes_of(parts: Iterable[Sequence[object]]) -> list[Note]:

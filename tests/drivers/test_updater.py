@@ -84,6 +84,15 @@ async def test_a_device_may_move_between_parts():
         assert followed.discoveries == 0
 
 
+async def test_a_device_that_moves_stays_though_its_new_part_is_scanned_first():
+    async with following(driver := Cards()) as followed:
+        driver.parts["a"] = []
+        driver.change("b", card("b"), card("a", message="moved"))
+        await followed.agrees_with(driver.truth)
+        driver.change("a", card("c"))
+        await followed.agrees_with(driver.truth)
+
+
 @pytest.mark.parametrize(
     "findings",
     [
