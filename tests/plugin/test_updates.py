@@ -122,6 +122,21 @@ async def test_a_bad_one_is_named_and_harms_no_other_device(update, left, proble
         assert problem in snapshot.rejections[0]
 
 
+@pytest.mark.parametrize("mend", [Update(devices=[card("a")]), Update(gone=[(RESOURCE, "a")])])
+@pytest.mark.parametrize("found_by", ["discover", "changes"])
+async def test_a_rejection_ends_with_its_cause(mend, found_by):
+    bad = [card("a", replicas=0), card("b", replicas=0)]
+    async with run_inventory(driver := Alarmed(*bad * (found_by == "discover"), card("c"))) as inventory:
+        await inventory.first_snapshot()
+        await driver.tell(Update(devices=bad * (found_by == "changes")))
+        await pass_time(1)
+        assert len(inventory.snapshot.value.rejections) == 2
+        await driver.tell(mend)
+        await pass_time(1)
+        [rejection] = inventory.snapshot.value.rejections
+        assert (rejection[:22], driver.discoveries) == ("device 'b' is left out", 1)
+
+
 async def test_an_iterator_that_never_waits_is_paced_and_its_last_word_stands():
     class Flooding(Alarmed):
         told = 0

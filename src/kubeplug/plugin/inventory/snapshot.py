@@ -29,6 +29,8 @@ class Snapshot:
     """The driver's own."""
     rejections: Sequence[str] = ()
     """What was left out, and why."""
+    invalid: Mapping[DeviceKey, str] = EMPTY
+    """Those of the rejections that end when an update replaces or removes their device."""
     awaited: frozenset[str] = frozenset()
     """Resources that the notes name: the driver's, though it may have no device of them now."""
     failure: str | None = None
@@ -74,6 +76,7 @@ def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
     devices: dict[DeviceKey, Device] = {}
     counter_sets: dict[str, CounterSet] = {}
     labels: dict[str, str] = {}
+    invalid: dict[DeviceKey, str] = {}
     notes, rejections, awaited = [], [], set()
 
     def add(finding: object) -> None:
@@ -86,11 +89,13 @@ def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
             is_named = isinstance(finding.resource, str) and isinstance(finding.id, str)
             same = previous.by_key.get((finding.resource, finding.id)) if is_named else None
             device = same if same is not None and same == finding else finding
-            problem = None if device is same else device_problem(device)
+            problem = own_problem = None if device is same else device_problem(device)
             if not problem and (device.resource, device.id) in devices:
                 problem = f"its ID is repeated in {device.resource}; give each device its own"
             if problem:
                 rejections.append(f"device {device.id!r} is left out: {problem}")
+                if own_problem and is_named:
+                    invalid[device.resource, device.id] = as_utf8(rejections[-1])
             else:
                 devices[device.resource, device.id] = device
         elif isinstance(finding, CounterSet):
@@ -121,6 +126,7 @@ def from_findings(findings: Iterable[object], previous: Snapshot) -> Snapshot:
         labels=FrozenMap(labels),
         notes=tuple(dict.fromkeys(map(as_utf8, notes))),
         rejections=tuple(dict.fromkeys(map(as_utf8, rejections))),
+        invalid=FrozenMap(invalid),
         awaited=frozenset(awaited),
         attempted=True,
         complete=True,

@@ -1,6 +1,7 @@
 """Lays the `Update`s that a driver's `changes` yields over its snapshot. No I/O."""
 
 from kubeplug.model.device import Device, Note, Update
+from kubeplug.model.frozen import FrozenMap
 from kubeplug.plugin.inventory.snapshot import DeviceKey, Snapshot, from_findings
 
 _MOST_REJECTIONS = 1000
@@ -55,7 +56,13 @@ class Updates:
         noted = snapshot if self._notes is None else from_findings(self._notes, Snapshot())
         checked = from_findings(filter(None, self._devices.values()), snapshot)
         changes = {key: checked.by_key.get(key) for key in self._devices}
-        rejections = tuple(dict.fromkeys([*snapshot.rejections, *checked.rejections, *self._problems]))
+        invalid = {key: text for key, text in snapshot.invalid.items() if key not in changes} | dict(checked.invalid)
+        ended = set(snapshot.invalid.values()) - set(invalid.values())
+        kept = (text for text in snapshot.rejections if text not in ended)
         return snapshot.updated(
-            changes, notes=noted.notes, awaited=noted.awaited, rejections=rejections[-_MOST_REJECTIONS:]
+            changes,
+            notes=noted.notes,
+            awaited=noted.awaited,
+            rejections=tuple(dict.fromkeys([*kept, *checked.rejections, *self._problems]))[-_MOST_REJECTIONS:],
+            invalid=FrozenMap(dict([*invalid.items()][-_MOST_REJECTIONS:])),
         )
