@@ -104,6 +104,7 @@ class DevicePlugin:
             if (candidates := self._candidates.get(name, [])) != before.get(name) or name in self._lacking_cdi:
                 self._offer(name, candidates)
         self._listed = {inventory: inventory.snapshot.value for inventory in self._followers}
+        self._account.doubt_links()
         self._account.refresh()
         self._publish()
         self._files.prompt()

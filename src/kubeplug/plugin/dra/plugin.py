@@ -229,6 +229,7 @@ class DraPlugin:
 
     def _on_discovery(self) -> None:
         self._catalog()
+        self._account.doubt_links()
         self._account.refresh()
         self._update_pool()
         self._specs_due.fire()

@@ -153,6 +153,12 @@ class Account:
         self.offered.fire()
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
 
+    def doubt_links(self) -> None:
+        """Forgets where the offers' links led. Call it after each discovery, even one that changes nothing."""
+        for table in self.tables.values():
+            table.doubt_links()
+        self._index, self.is_outdated = OfferIndex(self.tables.values()), True
+
     async def let_lists_go_first(self) -> None:
         """Waits before a look at every device that is not urgent, so that it does not delay the kubelet's lists."""
         await asyncio.sleep(sum(len(table.offers) for table in self.tables.values()) * self._timers.listing)
@@ -195,6 +201,10 @@ class Account:
         Call it before a grant is stored, and again after. Of two instances that grant at once, one then sees the other.
         The kubelet makes one Allocate at a time, so the second look of an Allocate needs `only_claims`.
         """
+        offers = {(offer.device.resource, offer.device.id): offer for offer in (table.offers[id] for id in ids)}
+        if any(offer.is_known_by_links for offer in offers.values()):
+            table.doubt_links()  # It may have been replaced meanwhile.
+            self.doubt_links()
         is_outdated = self.is_outdated or self.tables.get((table.api, table.plugin)) is not table
         has_news = self._claims_have_news() if only_claims else self._catch_up(but=table.plugin if claim else None)
         if has_news or is_outdated:
@@ -204,8 +214,7 @@ class Account:
             self.review()
             if obstacle := self._obstacle(table, ids, claim):
                 raise obstacle
-        offers = (table.offers[id] for id in ids)
-        for device, offer in {(offer.device.resource, offer.device.id): offer for offer in offers}.items():
+        for device, offer in offers.items():
             if claim or offer.device.hotplug:
                 self.following.remember(device, offer)
             else:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from kubeplug import linux
@@ -17,7 +17,7 @@ from kubeplug.plugin.holdings.availability import Holding, Offered, Orphans, ove
 from kubeplug.plugin.holdings.cordons import Cordon
 from kubeplug.plugin.inventory.inventory import Inventory
 from kubeplug.plugin.inventory.snapshot import DeviceKey
-from kubeplug.plugin.inventory.tracked import TrackedMap
+from kubeplug.plugin.inventory.tracked import Derived, TrackedMap
 
 _UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
 
@@ -48,6 +48,16 @@ class Offer:
         """The real paths of its nodes, but for control nodes."""
         paths = (_resolved(path, self.inventory.driver.host_root) for path, _ in node_paths(self.device))
         return [path for path in paths if not linux.is_control_node(path)]
+
+    @property
+    def is_known_by_nodes(self) -> bool:
+        return not self.device.hardware and bool(self.device.edits.nodes)
+
+    @property
+    def is_known_by_links(self) -> bool:
+        """Whether it can become other hardware at any moment."""
+        paths = node_paths(self.device) if self.is_known_by_nodes else ()
+        return any(_real_path(path, self.inventory.driver.host_root) != path for path, _ in paths)
 
     @property
     def hardware(self) -> tuple[str, ...]:
@@ -112,26 +122,37 @@ class OfferTable:
         """`replica_ids` is for an API whose IDs are not those."""
         self.api, self.plugin, self.offers = api, plugin, offers
         self._replica_ids = replica_ids or {}
-        self._overlapping: tuple[Orphans, list[tuple[Offered, list[Holding]]]] | None = None
-        self._cordoned: tuple[Sequence[Cordon], Set[DeviceKey], dict[DeviceKey, Cordon]] | None = None
+        self._offered: Derived[DeviceKey, tuple[Offer, dict[str, str]], Offered] = Derived()
+        self._overlapping: Derived[DeviceKey, Offered, tuple[Offered, list[Holding]]] = Derived()
+        self._cordoned: Derived[DeviceKey, Offered, Cordon] = Derived()
+        self._doubts_links = False
 
     def distinct_offers(self) -> Collection[Offer]:
         """Returns each device's offer once, however many IDs it has."""
         return {(offer.device.resource, offer.device.id): offer for offer in self.offers.values()}.values()
 
-    def overlapping(self, orphans: Orphans) -> list[tuple[Offered, list[Holding]]]:
+    def overlapping(self, orphans: Orphans) -> Collection[tuple[Offered, list[Holding]]]:
         """Returns the devices that overlap orphans, with those. The last result is kept, since each poll asks."""
-        if not self._overlapping or self._overlapping[0] is not orphans:
-            found = ((each, orphans.overlapping(each.hardware, key)) for key, each in self.offered.items())
-            self._overlapping = orphans, [(each, [orphan.holding for orphan in over]) for each, over in found if over]
-        return self._overlapping[1]
+
+        def match(key: DeviceKey, offered: Offered) -> tuple[Offered, list[Holding]] | None:
+            holders = [orphan.holding for orphan in orphans.overlapping(offered.hardware, key)]
+            return (offered, holders) if holders else None
+
+        self._overlapping = self._overlapping.renewed(self.offered, match, given=orphans)
+        return self._overlapping.results.values()
 
     def cordoned(self, cordons: Sequence[Cordon], present: Set[DeviceKey]) -> dict[DeviceKey, Cordon]:
         """Returns the cordon of each device that has one. The last result is kept, since each grant asks."""
-        if not self._cordoned or self._cordoned[:2] != (cordons, present):
-            found = {key: c for key, offered in self.offered.items() for c in cordons if c.covers(offered, present)}
-            self._cordoned = cordons, present, found
-        return self._cordoned[2]
+
+        def match(_: DeviceKey, offered: Offered) -> Cordon | None:
+            return next((cordon for cordon in reversed(cordons) if cordon.covers(offered, present)), None)
+
+        self._cordoned = self._cordoned.renewed(self.offered, match, given=(cordons, present))
+        return self._cordoned.results
+
+    def doubt_links(self) -> None:
+        """Has the next look resolve the nodes again, since a link can move while no device changes."""
+        self._doubts_links = True
 
     def replica_id(self, id: str) -> str:
         return self._replica_ids.get(id, id)
@@ -145,6 +166,8 @@ class OfferTable:
         """Takes over what `old` has worked out of the devices that have none of the `changed` IDs."""
         if "devices" in vars(old):
             self.devices = old.devices.updated(dict.fromkeys(old._by_device(changed)) | self._by_device(changed))
+            self._offered, self._overlapping, self._cordoned = old._offered, old._overlapping, old._cordoned
+            self._doubts_links = old._doubts_links
 
     def _by_device(self, ids: Iterable[str]) -> dict[DeviceKey, tuple[Offer, dict[str, str]]]:
         devices: dict[DeviceKey, tuple[Offer, dict[str, str]]] = {}
@@ -157,13 +180,18 @@ class OfferTable:
     def by_replica(self) -> dict[tuple[str, str], Offer]:
         return {(offer.device.resource, self.replica_id(id)): offer for id, offer in self.offers.items()}
 
-    @cached_property
-    def offered(self) -> dict[tuple[str, str], Offered]:
-        labels = {resource: whole_resource(dns_label(resource)) for resource in {key[0] for key in self.devices}}
-        return {
-            key: Offered(self.api, self.plugin, *key, ids, (*offer.reach, labels[key[0]]))
-            for key, (offer, ids) in self.devices.items()
-        }
+    @property
+    def offered(self) -> TrackedMap[DeviceKey, Offered]:
+        label = cache(dns_label)
+
+        def describe(key: DeviceKey, device: tuple[Offer, dict[str, str]]) -> Offered:
+            offer, ids = device
+            return Offered(self.api, self.plugin, *key, ids, (*offer.reach, whole_resource(label(key[0]))))
+
+        devices = self.devices.items() if self._doubts_links else ()
+        doubted = (key for key, (offer, _) in devices if offer.is_known_by_nodes)
+        self._offered, self._doubts_links = self._offered.renewed(self.devices, describe, doubted=doubted), False
+        return self._offered.results
 
 
 class OfferChanges:

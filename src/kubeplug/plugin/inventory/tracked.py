@@ -1,7 +1,8 @@
 """A mapping that knows how it differs from its predecessors, so that a follower's work is that of the change."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -48,6 +49,33 @@ class TrackedMap(dict[K, V]):
         keys = self.touched_since(old)
         pairs = ((key, self.get(key), old.get(key)) for key in ({**self, **old} if keys is None else keys))
         return [key for key, now, before in pairs if now is not before and now != before]
+
+
+@dataclass(frozen=True)
+class Derived(Generic[K, V, W]):
+    """What a function gives for each item of a `TrackedMap`, where that is not None."""
+
+    results: TrackedMap[K, W] = field(default_factory=TrackedMap)
+    _source: TrackedMap[K, V] = field(default_factory=TrackedMap)
+    _given: object = None
+
+    def renewed(
+        self,
+        source: TrackedMap[K, V],
+        derive: Callable[[K, V], W | None],
+        *,
+        given: object = None,
+        doubted: Iterable[K] = (),
+    ) -> "Derived[K, V, W]":
+        """Derives only the touched and `doubted` items, unless `given`, on which `derive` depends too, has changed."""
+        touched = source.touched_since(self._source) if given == self._given else None
+        keys = source if touched is None else (*touched, *doubted)
+        found = ((key, derive(key, source[key]) if key in source else None) for key in keys)
+        if touched is None:
+            results = TrackedMap((key, result) for key, result in found if result is not None)
+        else:
+            results = self.results.updated({key: result for key, result in found if result != self.results.get(key)})
+        return Derived(results, source, given)
 
 
 class MappedValues(Mapping[K, W]):
