@@ -39,6 +39,7 @@ class Resource:
         """Checks that the IDs are free, has each driver prepare its own, merges the edits, and records the grant."""
         grants, table = self._grants(ids, healthy_only=True), self._account.tables[Api.DEVICE_PLUGIN, self.name]
         await self._account.require_free(table, ids)
+        led_to = {id: table.offers[id].hardware for id in ids if table.offers[id].is_known_by_links}
         parts = []
         self._files.note_regranted(self.name, ids)
         for inventory, grant in grants.items():
@@ -50,7 +51,7 @@ class Resource:
                 if has_hook(inventory.driver, "before_start"):
                     self._files.renew_directory(self.name, grant.replica_ids, inventory.driver)
                 parts.append(grant.edits)
-        edits = self._account.record(table, ids, Edits.merge(parts))
+        edits = self._account.record(table, ids, Edits.merge(parts), led_to)
         if needs_cdi(edits):
             edits = await self._files.with_spec(self.name, ids, edits, next(iter(grants)).driver.host_root)
         for grant in grants.values():

@@ -202,9 +202,9 @@ class Account:
         The kubelet makes one Allocate at a time, so the second look of an Allocate needs `only_claims`.
         """
         offers = {(offer.device.resource, offer.device.id): offer for offer in (table.offers[id] for id in ids)}
-        if any(offer.is_known_by_links for offer in offers.values()):
-            table.doubt_links()  # It may have been replaced meanwhile.
-            self.doubt_links()
+        if linked := [key for key, offer in offers.items() if offer.is_known_by_links]:
+            table.doubt_links(linked)
+            self.is_outdated = True
         is_outdated = self.is_outdated or self.tables.get((table.api, table.plugin)) is not table
         has_news = self._claims_have_news() if only_claims else self._catch_up(but=table.plugin if claim else None)
         if has_news or is_outdated:
@@ -220,9 +220,16 @@ class Account:
             else:
                 self.following.forget(device)
 
-    def record(self, table: OfferTable, ids: Sequence[str], edits: Edits) -> Edits:
-        """Stores a device plugin's grant, and returns its edits with links for the nodes that may move."""
+    def record(self, table: OfferTable, ids: Sequence[str], edits: Edits, led_to: Mapping[str, Sequence[str]]) -> Edits:
+        """Stores a device plugin's grant, and returns its edits with links for the nodes that may move.
+
+        `led_to` has, by ID, the hardware to which its links led before the hooks, which may have granted that.
+        """
         holdings = [table.offers[id].holding(table.api, table.plugin, id, id, self._boot_id) for id in ids]
+        holdings = [
+            replace(h, hardware=(*h.hardware, *not_covered(led_to[h.id], h.hardware))) if h.id in led_to else h
+            for h in holdings
+        ]
         links: dict[str, str] = {}
         for holding in {holding.device: holding for holding in holdings if holding.follows}.values():
             links |= self.links.make(holding)

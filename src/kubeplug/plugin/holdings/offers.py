@@ -125,7 +125,7 @@ class OfferTable:
         self._offered: Derived[DeviceKey, tuple[Offer, dict[str, str]], Offered] = Derived()
         self._overlapping: Derived[DeviceKey, Offered, tuple[Offered, list[Holding]]] = Derived()
         self._cordoned: Derived[DeviceKey, Offered, Cordon] = Derived()
-        self._doubts_links = False
+        self._doubted: Iterable[DeviceKey] | None = ()
 
     def distinct_offers(self) -> Collection[Offer]:
         """Returns each device's offer once, however many IDs it has."""
@@ -150,9 +150,9 @@ class OfferTable:
         self._cordoned = self._cordoned.renewed(self.offered, match, given=(cordons, present))
         return self._cordoned.results
 
-    def doubt_links(self) -> None:
-        """Has the next look resolve the nodes again, since a link can move while no device changes."""
-        self._doubts_links = True
+    def doubt_links(self, keys: Iterable[DeviceKey] | None = None) -> None:
+        """Has the next look resolve these devices' nodes again, or all. A link can move while no device changes."""
+        self._doubted = None if keys is None or self._doubted is None else {*self._doubted, *keys}
 
     def replica_id(self, id: str) -> str:
         return self._replica_ids.get(id, id)
@@ -167,7 +167,7 @@ class OfferTable:
         if "devices" in vars(old):
             self.devices = old.devices.updated(dict.fromkeys(old._by_device(changed)) | self._by_device(changed))
             self._offered, self._overlapping, self._cordoned = old._offered, old._overlapping, old._cordoned
-            self._doubts_links = old._doubts_links
+            self._doubted = old._doubted
 
     def _by_device(self, ids: Iterable[str]) -> dict[DeviceKey, tuple[Offer, dict[str, str]]]:
         devices: dict[DeviceKey, tuple[Offer, dict[str, str]]] = {}
@@ -188,9 +188,9 @@ class OfferTable:
             offer, ids = device
             return Offered(self.api, self.plugin, *key, ids, (*offer.reach, whole_resource(label(key[0]))))
 
-        devices = self.devices.items() if self._doubts_links else ()
-        doubted = (key for key, (offer, _) in devices if offer.is_known_by_nodes)
-        self._offered, self._doubts_links = self._offered.renewed(self.devices, describe, doubted=doubted), False
+        if (doubted := self._doubted) is None:
+            doubted = (key for key, (offer, _) in self.devices.items() if offer.is_known_by_nodes)
+        self._offered, self._doubted = self._offered.renewed(self.devices, describe, doubted=doubted), ()
         return self._offered.results
 
 

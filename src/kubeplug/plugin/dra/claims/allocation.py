@@ -96,6 +96,14 @@ def make_record(
     )
 
 
+def has_present_hardware(record: ClaimRecord, catalog: Catalog, inventory: Inventory) -> bool:
+    """Whether each of its devices is still there, and still the hardware that was recorded."""
+    return all(
+        name in catalog.entries and list(Offer(catalog.entries[name].device, inventory).hardware) == stored.hardware
+        for name, stored in record.devices.items()
+    )
+
+
 def require_asked_resources(
     body: Object, requests: list[AllocatedRequest], catalog: Catalog, declared: Mapping[str, str | None]
 ) -> None:

@@ -44,6 +44,7 @@ class Checkpoint:
         self._paths = paths
         self._has_news = False
         self._holdings: dict[str, tuple[ClaimRecord, bool, list[Holding]]] = {}
+        self._in_hooks: set[str] = set()
         self._boot_id = ""
         self._changes = ChangedFiles(directory)
         self._in_step = False
@@ -85,12 +86,24 @@ class Checkpoint:
     def holdings(self) -> list[Holding]:
         """Returns the records as the account counts them."""
         known, self._holdings = self._holdings, {}
+        self._in_hooks &= self._records.keys()
         for stem, record in self._records.items():
-            in_use = (result := self._results.get(stem)) is not None and result.boot_id == self._boot_id
+            result = self._results.get(stem)
+            in_use = stem in self._in_hooks or (result is not None and result.boot_id == self._boot_id)
             if not ((entry := known.get(stem)) and entry[0] is record and entry[1] == in_use):
                 entry = record, in_use, self.holdings_of(record, in_use)
             self._holdings[stem] = entry
         return [holding for _, _, holdings in self._holdings.values() for holding in holdings]
+
+    def enter_hooks(self, uid: str) -> None:
+        """Has a record count as in use with no result, until `leave_hooks` or its removal.
+
+        Not every record may: two claims that have failed, and whose devices then swap, would wait for each other.
+        """
+        self._in_hooks.add(dns_label(uid))
+
+    def leave_hooks(self, uid: str) -> None:
+        self._in_hooks.discard(dns_label(uid))
 
     def holdings_of(self, record: ClaimRecord, in_use: bool = True) -> list[Holding]:
         return [

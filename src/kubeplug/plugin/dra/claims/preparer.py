@@ -68,6 +68,10 @@ class _NotPrepared(Exception):
     """The claim seemed to be prepared, so its devices were not locked."""
 
 
+class _Overtaken(Exception):
+    """A device became other hardware before the record was stored, so another claim may have taken what that names."""
+
+
 class _AllocatedAnew(Exception):
     """The checkpoint has another allocation of this claim, whose end we have missed."""
 
@@ -118,11 +122,8 @@ class Preparer:
             asking = spawn(self._context.pod_resources.refresh_device_plugin_grants())
             body, requests = await self._fetch(claim)
             await asking
-        catalog = self._catalog()
-        names = (result.name for request in requests if not request.admin_access for result in request.results)
-        wanted = [catalog.entries[name] for name in names if name in catalog.entries]
-        all_keys, account = _lock_keys(claim, wanted), self._context.account
-        table = account.tables.get((Api.DRA, checkpoint.driver))
+        names = [result.name for request in requests if not request.admin_access for result in request.results]
+        account = self._context.account
 
         async def require_free() -> None:
             if table and not self.is_retired:
@@ -165,14 +166,23 @@ class Preparer:
             record, result = await self._run_hooks(record, body, parameters, catalog)
             return PreparedClaim(claim, body, await self._write_spec(record, result), seen_before=stored is not None)
 
+        async def attempt() -> PreparedClaim:
+            try:
+                return await with_its_devices_locked()
+            finally:
+                checkpoint.leave_hooks(uid)
+
         while True:
+            catalog = self._catalog()
+            wanted = [catalog.entries[name] for name in names if name in catalog.entries]
+            all_keys, table = _lock_keys(claim, wanted), account.tables.get((Api.DRA, checkpoint.driver))
             keys = _lock_keys(claim) if checkpoint.is_prepared(uid) else all_keys
             try:
                 if not checkpoint.record(uid) and any(map(self._inventory.calls.is_running, keys[1:])):
                     # Refuse now, rather than after the holder's hook has ended.
                     self._refuse_double_booking(allocation.make_record(claim, body, requests, catalog, self._inventory))
-                return await self._exclusively("prepare", keys, with_its_devices_locked)
-            except _NotPrepared:
+                return await self._exclusively("prepare", keys, attempt)
+            except (_NotPrepared, _Overtaken):
                 continue
             except _AllocatedAnew:
                 await self.unprepare(claim)
@@ -193,8 +203,11 @@ class Preparer:
             outlasts_boot = has_hook(self._driver, "release") and not self._driver.reboot_releases
             await checkpoint.save_record(record, durable=outlasts_boot or bool(record.state))
         try:
-            await require_free()
-        except DeviceWithheld:  # Another instance has granted the hardware in the same moment.
+            if not allocation.has_present_hardware(record, self._catalog(), self._inventory):
+                raise _Overtaken
+            checkpoint.enter_hooks(uid)
+            await require_free()  # Another instance may have granted the hardware in the same moment.
+        except (DeviceWithheld, _Overtaken):
             if stored is None:
                 await checkpoint.remove_record(uid)
             raise
@@ -450,6 +463,8 @@ class Preparer:
                 return False
             extra_entries = checkpoint.result(uid).extra_entries.keys()
             had_status = checkpoint.has_status(uid)
+            if checkpoint.result(uid).edits:
+                checkpoint.enter_hooks(uid)
             checkpoint.remove_result(uid)  # First, so that a half-released claim is never replayed.
             if had_status:
                 self.check_status(claim)
