@@ -2,13 +2,18 @@
 
 import asyncio
 
-from kubeplug import Device, Driver, Update
+from kubeplug import Device, Driver, Edits, Update
 
 RESOURCE = "example.com/card"
 
 
 def card(id, resource=RESOURCE, **fields):
     return Device(id=id, resource=resource, **fields)
+
+
+def gpus(ids):
+    """Cards whose hardware, and whose variable, go by their place among the IDs."""
+    return [card(id, hardware=[f"gpu{n}"], edits=Edits(env={f"GPU{n}": "1"})) for n, id in enumerate(ids)]
 
 
 class Scripted(Driver):

@@ -17,7 +17,7 @@ from kubeplug.plugin.holdings.podresources import PodResources
 from kubeplug.plugin.paths import KubeletPaths
 from tests.plugin.dra.rig import Hooked
 from tests.support.clock import HOUR, pass_time
-from tests.support.drivers import RESOURCE, Scripted, card
+from tests.support.drivers import RESOURCE, Scripted, card, gpus
 
 DP, DRA = Api.DEVICE_PLUGIN, Api.DRA
 OTHER = "example.com/other"
@@ -422,3 +422,17 @@ async def test_a_retired_driver_leaves_the_kubelets_claims_and_the_slices_to_ano
             assert list(node.root.glob(f"plugins_registry/{Scripted.name}-*")) == [theirs]
             assert not KubeletPaths.under(node.root).served_marker(Scripted.name).exists()
             assert free(node) == 1
+
+
+async def test_a_grant_without_nodes_keeps_its_hardware_over_a_reboot_that_swaps_ids(node, served):
+    async with served((Scripted(*gpus("ab")), DP)):
+        await pass_time(2)
+        first = await node.admit({RESOURCE: 1}, "first")
+        await pass_time(2)
+    async with served((Scripted(*gpus("ba")), DP)):
+        await node.reboot()
+        await pass_time(45)
+        assert (node.pod("first").edits, free(node)) == (first.edits, 0)
+        await node.delete(first)
+        await pass_time(3)
+        assert free(node) == 2

@@ -5,17 +5,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from kubeplug import Api, Edits
+from kubeplug import Api
 from kubeplug.node import PodError
 from kubeplug.plugin.dra.claims.checkpoint import Checkpoint
 from kubeplug.system.tasks import background
 from tests.plugin.holdings.test_changes import free
 from tests.support.clock import pass_time
-from tests.support.drivers import RESOURCE, Scripted, card
-
-
-def gpus(ids):
-    return [card(id, hardware=[f"gpu{n}"], edits=Edits(env={"GPU": str(n)})) for n, id in enumerate(ids)]
+from tests.support.drivers import RESOURCE, Scripted, gpus
 
 
 class Gate:
@@ -123,4 +119,4 @@ async def test_a_claim_that_is_overtaken_before_it_is_stored_gets_what_its_id_na
         await pass_time(1)
         second = await node.admit({RESOURCE: 1})
         gate.opened.set()
-        assert {pod.edits.env["GPU"] for pod in (await first, second)} == {"0", "1"}
+        assert {*(await first).edits.env, *second.edits.env} >= {"GPU0", "GPU1"}

@@ -17,7 +17,7 @@ from kubeplug.model.edits import Edits
 from kubeplug.model.grant import Claim
 from kubeplug.model.text import name_some
 from kubeplug.plugin.holdings import availability
-from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered
+from kubeplug.plugin.holdings.availability import API_NAMES, Holding, Key, Orphan, Orphans, not_covered, overlap
 from kubeplug.plugin.holdings.cordons import Cordon, Cordons
 from kubeplug.plugin.holdings.following import Following, followed_nodes
 from kubeplug.plugin.holdings.grants import Grants
@@ -241,6 +241,15 @@ class Account:
         nodes = [replace(node, host_path=links.get(node.host_path, node.host_path)) for node in edits.nodes if links]
         return replace(edits, nodes=nodes) if links else edits
 
+    def taker_of(self, holding: Holding) -> Holding | None:
+        """Returns a holding in use that has, and does not share, hardware which this one's ID no longer names."""
+        offer = self._offer_of(holding)
+        left = not_covered(holding.hardware, offer.reach) if offer else holding.hardware
+        others = (each for each in self.holdings() if each.claim != holding.claim) if left else ()
+        in_use = (each for each in others if each.api is Api.DEVICE_PLUGIN or each.boot_id == self._boot_id)
+        exclusive = (each for each in in_use if each.exclusive or holding.exclusive)
+        return next((each for each in exclusive if overlap(left, each.hardware)), None)
+
     def _obstacle(self, table: OfferTable, ids: Sequence[str], claim: Claim | None) -> DeviceWithheld | None:
         for key, cordon in self.cordons_of(table).items() if table.api is Api.DEVICE_PLUGIN else ():
             for id in table.devices[key][1].keys() & ids:
@@ -264,7 +273,7 @@ class Account:
         if offer and destination:
             if not holding.hardware:
                 self.grants.update([replace(self._index.identified(holding), boot_id=self._boot_id)])
-            elif holding.boot_id != self._boot_id:  # No container has outlived the reboot with an old node.
+            elif holding.boot_id != self._boot_id and not holding.outlasts_boot:  # No container has an old node now.
                 self.grants.update([replace(holding, hardware=offer.hardware, real_nodes=(), boot_id=self._boot_id)])
             elif new := not_covered(offer.hardware, holding.hardware):
                 self.grants.update([replace(holding, hardware=(*holding.hardware, *new))])
@@ -373,7 +382,7 @@ class Account:
             if not offer and not self._index.is_known(holding):
                 return self._unknown(holding)
         hardware = list(holding.hardware)
-        if offer and holding.boot_id != self._boot_id and holding.boot_id:
+        if offer and holding.boot_id != self._boot_id and holding.boot_id and not holding.outlasts_boot:
             hardware = []
         if not holding.follows and (not offer or holding.nodes != node_paths(offer.device)):
             hardware += sorted(self._index.behind(holding, offer))  # A restart gets whatever is at its old paths.

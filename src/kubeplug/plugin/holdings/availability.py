@@ -52,6 +52,11 @@ class Holding:
         return self.api, self.plugin, self.id
 
     @property
+    def outlasts_boot(self) -> bool:
+        """Whether it keeps its hardware over a reboot. The kubelet replays the reply, and only nodes can be traced."""
+        return self.api is Api.DEVICE_PLUGIN and not self.nodes
+
+    @property
     def holder(self) -> str:
         if self.pod:
             return f"the pod {self.pod}"

@@ -104,6 +104,12 @@ def has_present_hardware(record: ClaimRecord, catalog: Catalog, inventory: Inven
     )
 
 
+def grants_the_same(old: ClaimRecord, new: ClaimRecord) -> bool:
+    """Whether two records of one allocation agree in their devices' hardware and edits."""
+    pairs = ((old.devices[name], each) for name, each in new.devices.items())
+    return all((was.hardware, was.device.edits) == (now.hardware, now.device.edits) for was, now in pairs)
+
+
 def require_asked_resources(
     body: Object, requests: list[AllocatedRequest], catalog: Catalog, declared: Mapping[str, str | None]
 ) -> None:

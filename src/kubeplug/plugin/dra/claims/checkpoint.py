@@ -41,10 +41,11 @@ class Checkpoint:
     def __init__(self, paths: KubeletPaths, driver: str) -> None:
         self.driver = driver
         self.directory = directory = paths.claims_directory(driver)
+        self.preparing: set[str] = set()
+        """The UIDs of the claims for which this process is running `prepare`."""
         self._paths = paths
         self._has_news = False
         self._holdings: dict[str, tuple[ClaimRecord, bool, list[Holding]]] = {}
-        self._in_hooks: set[str] = set()
         self._boot_id = ""
         self._changes = ChangedFiles(directory)
         self._in_step = False
@@ -86,24 +87,26 @@ class Checkpoint:
     def holdings(self) -> list[Holding]:
         """Returns the records as the account counts them."""
         known, self._holdings = self._holdings, {}
-        self._in_hooks &= self._records.keys()
         for stem, record in self._records.items():
-            result = self._results.get(stem)
-            in_use = stem in self._in_hooks or (result is not None and result.boot_id == self._boot_id)
+            in_use = self._is_in_use(stem, record)
             if not ((entry := known.get(stem)) and entry[0] is record and entry[1] == in_use):
                 entry = record, in_use, self.holdings_of(record, in_use)
             self._holdings[stem] = entry
         return [holding for _, _, holdings in self._holdings.values() for holding in holdings]
 
-    def enter_hooks(self, uid: str) -> None:
-        """Has a record count as in use with no result, until `leave_hooks` or its removal.
+    def is_in_use(self, record: ClaimRecord) -> bool:
+        """Whether a container or a hook may be at its hardware: it is prepared, being prepared or being released.
 
-        Not every record may: two claims that have failed, and whose devices then swap, would wait for each other.
+        One whose prepare has failed is not. Two such, whose devices then swap, would wait for each other.
         """
-        self._in_hooks.add(dns_label(uid))
+        return self._is_in_use(dns_label(record.claim.uid), record)
 
-    def leave_hooks(self, uid: str) -> None:
-        self._in_hooks.discard(dns_label(uid))
+    def _is_in_use(self, stem: str, record: ClaimRecord) -> bool:
+        if record.claim.uid in self.preparing:
+            return True
+        if (result := self._results.get(stem)) is None or result.boot_id != self._boot_id:
+            return False
+        return not result.edits or all(request.name in result.edits for request in record.requests)
 
     def holdings_of(self, record: ClaimRecord, in_use: bool = True) -> list[Holding]:
         return [
@@ -171,7 +174,7 @@ class Checkpoint:
         return [
             (r, result)
             for r, result in found
-            if r and r.claim.namespace == namespace and result.boot_id == self._boot_id
+            if r and r.claim.namespace == namespace and result.boot_id == self._boot_id and result.edits
         ]
 
     def require_known_format(self, uid: str) -> None:
@@ -201,6 +204,15 @@ class Checkpoint:
         stem = dns_label(uid)
         await self._write(stem + _RESULT, msgspec.json.encode(result), durable=bool(result.extra_entries))
         self._results[stem] = result
+
+    async def void_result(self, uid: str) -> None:
+        """Has the hooks run again, as after a reboot."""
+        await self.save_result(uid, msgspec.structs.replace(self.result(uid), boot_id="none"))
+
+    async def mark_releasing(self, uid: str) -> None:
+        """Stores an empty result, so that every process counts the claim as in use until that is removed."""
+        with suppress(OSError):  # A full disk must not keep a pod from ending.
+            await self.save_result(uid, PrepareResult(FORMAT, self._boot_id, {}))
 
     async def _write(self, name: str, content: bytes, *, durable: bool) -> None:
         if durable:

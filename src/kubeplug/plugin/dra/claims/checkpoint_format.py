@@ -206,7 +206,7 @@ class PrepareResult(Struct, frozen=True, omit_defaults=True, dict=True):
     version: int
     boot_id: str
     edits: dict[str, StoredEdits]
-    """By request."""
+    """By request. It is empty while the claim is being released."""
     joined: dict[str, dict[str, str]] = {}
     """By request or `WHOLE_CLAIM`: variables that also list what the same containers get from its other requests."""
     tails: dict[str, list[str]] = {}

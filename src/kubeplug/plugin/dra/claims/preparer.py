@@ -170,7 +170,7 @@ class Preparer:
             try:
                 return await with_its_devices_locked()
             finally:
-                checkpoint.leave_hooks(uid)
+                checkpoint.preparing.discard(uid)
 
         while True:
             catalog = self._catalog()
@@ -198,6 +198,8 @@ class Preparer:
         if stored is None:
             checkpoint.remove_result(uid)
             await self._grants.discard(uid)
+        elif checkpoint.result(uid).edits and not allocation.grants_the_same(stored, record):
+            await checkpoint.void_result(uid)  # Some requests were prepared on what their devices were then.
         if stored != record:
             # After a power cut, only a release needs the record: the kubelet prepares its pods again.
             outlasts_boot = has_hook(self._driver, "release") and not self._driver.reboot_releases
@@ -205,7 +207,7 @@ class Preparer:
         try:
             if not allocation.has_present_hardware(record, self._catalog(), self._inventory):
                 raise _Overtaken
-            checkpoint.enter_hooks(uid)
+            checkpoint.preparing.add(uid)
             await require_free()  # Another instance may have granted the hardware in the same moment.
         except (DeviceWithheld, _Overtaken):
             if stored is None:
@@ -463,24 +465,37 @@ class Preparer:
                 return False
             extra_entries = checkpoint.result(uid).extra_entries.keys()
             had_status = checkpoint.has_status(uid)
-            if checkpoint.result(uid).edits:
-                checkpoint.enter_hooks(uid)
+            record = checkpoint.record(uid) if has_hook(self._driver, "release") else None
+            takers = self._takers(record) if record else {}
             checkpoint.remove_result(uid)  # First, so that a half-released claim is never replayed.
+            if record and not takers:
+                await checkpoint.mark_releasing(uid)
             if had_status:
                 self.check_status(claim)
             await self._remove_from_specs(claim, extra_entries - checkpoint.extra_entries())
-            if (record := checkpoint.record(uid)) and has_hook(self._driver, "release"):
-                await self._release(replace(record, state=self._grants.state(uid)))
+            if record:
+                await self._release(replace(record, state=self._grants.state(uid)), takers)
+                checkpoint.remove_result(uid)
             await checkpoint.remove_record(uid)
             self._grants.forget_state(uid)
             return True
 
         return await self._exclusively("reclaim" if only_unused else "release", keys, with_its_devices_locked)
 
-    async def _release(self, record: ClaimRecord) -> None:
+    def _takers(self, record: ClaimRecord) -> dict[str, str]:
+        """Returns, by device name, who has got its hardware under another ID while the claim was not in use."""
+        holdings = () if self.checkpoint.is_in_use(record) else self.checkpoint.holdings_of(record)
+        return {each.id: taker.holder for each in holdings if (taker := self._context.account.taker_of(each))}
+
+    async def _release(self, record: ClaimRecord, takers: Mapping[str, str]) -> None:
         """Calls `release` for each request, last first. Raises with all of the failures."""
         failures = []
         for request in (request for request in reversed(record.requests) if not request.admin_access):
+            if taker := next((takers[result.name] for result in request.results if result.name in takers), None):
+                self._warn(
+                    record.claim, f"its request {request.name!r} gets no release, as {taker} now has its hardware"
+                )
+                continue
             try:
                 parameters = read_parameters(self._driver, request)
             except KubeplugError as error:  # A newer driver must still let the pod end.
