@@ -115,9 +115,12 @@ class Embedded(Target):
             container = pod.container()
             start = container.restarts + 1 if container.devices and pod.phase in ("Running", "Pending") else 0
             key = pod.name, start
-            self._starts[key] = before[key] if key in before else self.behind(container.edits)
+            plugs, minors = self._starts[key] = before.get(key) or (
+                self.behind(container.edits),
+                frozenset(self.machine.minors_at(node.host_path for node in container.edits.nodes)),
+            )
             api = "dra" if any(device.resource.startswith("claim:") for device in container.devices) else ""
-            states[pod.name] = PodState(start, self._starts[key], bool(pod.reason), pod.phase == "Failed", api)
+            states[pod.name] = PodState(start, plugs, bool(pod.reason), pod.phase == "Failed", api, minors)
         return states
 
     async def changed(self):

@@ -147,8 +147,8 @@ class Sticks(Family):
     def change_one(self, rng):
         if rng.random() < 0.7:
             super().change_one(rng)
-        elif (path := self.machine.path(self._OPTIONAL)).exists():
-            path.unlink()
+        elif self.machine.path(self._OPTIONAL).exists():
+            self.machine.remove_node(self._OPTIONAL)
         else:
             self.machine.touch(self._OPTIONAL)
 

@@ -18,6 +18,7 @@ class Holder:
     start: int = 0
     plugs: frozenset = frozenset()
     """What its container got at its last start."""
+    minors: frozenset = frozenset()
     paths: set = field(default_factory=set)
     reach: set = field(default_factory=set)
     """Each unit that has been at those paths, and that a restart might thus give it."""

@@ -49,6 +49,8 @@ class Machine(sriov.Machine):
     def __init__(self, root, *, has_real_nodes):
         super().__init__(root)
         self.units = []
+        self.removed_minors = set()
+        """Of the nodes that belonged to no unit."""
         self.on_arrival = lambda plug: None
         self._has_real_nodes = has_real_nodes
         self._minors, self._minor_at, self._plugs = count(), {}, {}
@@ -66,6 +68,11 @@ class Machine(sriov.Machine):
             path.parent.mkdir(parents=True, exist_ok=True)
             os.mknod(path, stat.S_IFCHR | 0o600, os.makedev(MAJOR, minor))
         return path
+
+    def remove_node(self, host_path):
+        """Removes one that belongs to no unit."""
+        self.path(host_path).unlink()
+        self.removed_minors.add(self._minor_at[host_path])
 
     def note_arrival(self, unit, paths):
         unit.plug, unit.is_present = Plug(unit, paths), True

@@ -181,7 +181,7 @@ class Real(Target):
             return PodState()
         numbers, _, text = starts[-1].partition("/")
         minors = [int(each.partition(":")[2], 16) for each in numbers.split() if each.startswith(f"{MAJOR:x}:")]
-        return PodState(len(starts), self.machine.behind(minors, text))
+        return PodState(len(starts), self.machine.behind(minors, text), minors=frozenset(minors))
 
     async def changed(self):
         await asyncio.sleep(0.1)

@@ -362,7 +362,7 @@ class Rig:
             try:
                 plugs = self.target.behind_names(names.get(self.target.claim_of(holder.name), []))
             except CdiError as error:
-                if not holder.has_dead_node:
+                if not holder.has_dead_node and holder.minors.isdisjoint(self.target.machine.removed_minors):
                     return f"{holder.name}: {error}"
                 continue
             if plugs != holder.plugs and not holder.has_dead_node:
@@ -385,6 +385,7 @@ class Rig:
             elif pod.start == self.ledger.holders[name].start:
                 continue
             self.ledger.note_start(name, pod.start, pod.plugs, asked)
+            self.ledger.holders[name].minors = pod.minors
         for problem in filter(None, map(self._trace.add, self._trace_file.readlines())):
             raise Violation("exclusive", problem)
         return pods

@@ -24,6 +24,8 @@ class PodState:
     has_failed: bool = False
     api: str = ""
     """If the node has served its limits through another than the one that it asked for."""
+    minors: frozenset = frozenset()
+    """Of all the nodes that the container got at its last start, also those of no unit."""
 
 
 @dataclass

@@ -226,3 +226,22 @@ async def test_a_pod_goes_on_following_its_stick_after(node, served, change):
         driver.set(*sticks(A="/dev/tty1", B="/dev/tty0"))
         await pass_time(2)
         assert paths(await node.restart_container(pod)) == [("/dev/tty1", "/dev/zigbee")]
+
+
+async def test_a_claim_waits_for_an_optional_node_that_it_was_granted(node, served, tmp_path):
+    (tty := tmp_path / "tty0").touch()
+    (modem := tmp_path / "modem").touch()
+    alone = replace(stick("A", tty), id="alone")
+    both = replace(alone, id="both", edits=Edits(nodes=[*alone.edits.nodes, DeviceNode(modem)]))
+    async with served((driver := Scripted(both), Api.DRA)):
+        await pass_time(2)
+        before = paths(pod := await node.admit({RESOURCE: 1}))
+        modem.unlink()
+        driver.set(alone)
+        await pass_time(2)
+        with pytest.raises(PodError, match="CreateContainerError"):
+            await node.restart_container(pod)
+        modem.touch()
+        driver.set(both)
+        await pass_time(70)
+        assert (node.pod(pod).phase, paths(node.pod(pod))) == ("Running", before)
