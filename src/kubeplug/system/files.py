@@ -57,6 +57,15 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, durable: 
     With `durable`, the new content also survives a power cut once this returns. The temporary file is named
     `.*.tmp`, which the kubelet's and the CDI library's watchers both ignore.
     """
+    try:
+        _replace(path, content, mode, durable)
+    except OSError as error:  # The temporary name would make each retry's error look like a new one.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    if durable:
+        sync_directory(path.parent)
+
+
+def _replace(path: Path, content: bytes, mode: int, durable: bool) -> None:
     descriptor, temporary = tempfile.mkstemp(prefix=".", suffix=".tmp", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -70,8 +79,6 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, durable: 
         with suppress(OSError):
             os.unlink(temporary)
         raise
-    if durable:
-        sync_directory(path.parent)
 
 
 def sync_directory(directory: Path) -> None:
