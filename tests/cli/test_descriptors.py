@@ -33,6 +33,23 @@ class Cards(Driver):
             for id in range(devices):
                 yield Device(id=f"{number}-{id}", resource=f"example.com/r{number}", message="x" * 2000)
 """
+STARVED = """
+import logging, resource
+from kubeplug import *
+
+def starve(record):
+    if record.getMessage().startswith("serving "):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+    return True
+
+logging.getLogger("kubeplug.daemon.agent").addFilter(starve)
+
+class Starved(Driver):
+    name = "card.example.com"
+
+    def discover(self):
+        yield Device(id="0", resource="example.com/card")
+"""
 
 
 class Limited(Monitored):
@@ -113,6 +130,14 @@ def test_a_limit_that_allows_no_start_is_named_without_a_traceback(root):
         assert process.wait() == 1
         assert "Too many open files; raise the limit" in process.log
         assert "Traceback" not in process.log
+
+
+async def test_once_it_says_that_it_serves_it_needs_no_descriptor_to_finish_its_start(root, kubelet):
+    (root / "starved.py").write_text(STARVED)
+    flags = "--plugin-directory", kubelet.directory, "--events", "--driver", f"{root}/starved.py:Starved"
+    with Process(*KUBEPLUG, "run", *flags) as process:
+        await eventually(lambda: "Too many open files" in process.log, explain=lambda: process.log)
+        assert process.terminate() == 0
 
 
 async def test_a_question_that_is_nested_too_deeply_ends_only_its_own_connection(root, kubelet):

@@ -111,7 +111,6 @@ class Agent:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.request)
             spawn = await stack.enter_async_context(background(supervise(serving, lambda: reloader.problem)))
             if is_active:
-                log.info("%s", serving.describe())
                 keep(config)
             reloading = spawn(reloader.run() if is_active else forever())
             if listener:
@@ -130,6 +129,8 @@ class Agent:
                     await labelling.enter_async_context(
                         serving.publishing_labels(file=self.label_file, on_node=self.label_node, release=release)
                     )
+                if is_active:  # Only now can nothing fail the start.
+                    log.info("%s", serving.describe())
                 await control.until_outranked(is_active)
             reloading.cancel()
             await serving.update([])  # Merely leaving would keep the ResourceSlices, for a successor.
