@@ -436,3 +436,37 @@ async def test_a_grant_without_nodes_keeps_its_hardware_over_a_reboot_that_swaps
         await node.delete(first)
         await pass_time(3)
         assert free(node) == 2
+
+
+@pytest.mark.parametrize("hotplug", [False, True])
+async def test_an_earlier_pods_entry_in_the_kubelets_checkpoint_withholds_no_free_device(node, served, hotplug):
+    """As after a full disk, on which neither we nor the kubelet could store the last grant."""
+    devices = [port(id, number, hotplug=hotplug) for number, id in enumerate("abc")]
+    checkpoint = node.root / "device-plugins/kubelet_internal_checkpoint"
+    async with served((Scripted(*devices), DP)):
+        await pass_time(2)
+        earlier = await node.admit({RESOURCE: 3})
+        await pass_time(2)
+        stale = checkpoint.read_bytes()
+        await node.delete(earlier)
+        await node.admit({RESOURCE: 1})
+    await pass_time(2)
+    shutil.rmtree(node.root / "device-plugins/.kubeplug/holdings")
+    checkpoint.write_bytes(stale)
+    async with served((Scripted(*devices, SPARE), DP)):
+        await pass_time(2)
+        await node.admit({SPARE.resource: 1})  # The kubelet writes its checkpoint again.
+        await pass_time(45)
+        assert free(node) == 2
+
+
+async def test_each_id_of_an_unrecorded_grant_holds_only_its_own_share(node, served):
+    devices = port("a", 0, replicas=2), port("b", 1, replicas=2)
+    async with served((Scripted(*devices), DP)):
+        await pass_time(2)
+        await node.admit({RESOURCE: 3})
+        await pass_time(2)
+    shutil.rmtree(node.root / "device-plugins/.kubeplug/holdings")
+    async with served((Scripted(*devices), DP)):
+        await pass_time(45)
+        assert free(node) == 1

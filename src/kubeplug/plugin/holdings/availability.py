@@ -45,6 +45,8 @@ class Holding:
     """Whether a restart of the container gets the device's present nodes, and not these."""
     links: tuple[str, ...] = ()
     """The names of our links for the nodes, if they were read back from the kubelet."""
+    granted_with: tuple[str, ...] = ()
+    """If it was read back from the kubelet, all the IDs of that reply, whose nodes it then has too."""
     boot_id: str = ""
 
     @property

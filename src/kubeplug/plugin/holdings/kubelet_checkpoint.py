@@ -1,6 +1,7 @@
 """Reads the grants in the kubelet's `kubelet_internal_checkpoint`, whichever device plugin made them."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,10 @@ class _Entry(msgspec.Struct):
     ResourceName: str = ""
     DeviceIDs: dict[str, list[str] | None] | None = None
     AllocResp: bytes | None = None
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(id for ids in (self.DeviceIDs or {}).values() for id in ids or ())
 
 
 class _Data(msgspec.Struct):
@@ -59,10 +64,7 @@ class KubeletCheckpoint:
         try:
             self._all = msgspec.json.decode(content, type=_File).Data.PodDeviceEntries or []
             self.entries = {
-                (Api.DEVICE_PLUGIN, entry.ResourceName, id): entry
-                for entry in self._all
-                for ids in (entry.DeviceIDs or {}).values()
-                for id in ids or ()
+                (Api.DEVICE_PLUGIN, entry.ResourceName, id): entry for entry in self._all for id in entry.ids
             }
         except DAMAGE as error:
             log.debug("cannot read %s: %s", self._path, error)
@@ -79,8 +81,9 @@ class KubeletCheckpoint:
 
     def holding(self, key: Key) -> Holding:
         """Returns what is known of a grant, which is only its ID if the file lacks it."""
+        entry = (self.entries or {}).get(key, _Entry())
         try:
-            reply = pb.ContainerEdits.FromString((self.entries or {})[key].AllocResp or b"")
+            reply = pb.ContainerEdits.FromString(entry.AllocResp or b"")
         except Exception:
             reply = pb.ContainerEdits()
         nodes = [(spec.host_path, spec.container_path) for spec in reply.devices or reply.mounts]
@@ -89,4 +92,6 @@ class KubeletCheckpoint:
             for host, inside in nodes
             if host.startswith("/") and "\0" not in host and not linux.is_control_node(host)
         ]
-        return Holding(api=key[0], plugin=key[1], id=key[2], resource=key[1], replica_id=key[2], nodes=tuple(nodes))
+        api, resource, id = key
+        known = Holding(api=api, plugin=resource, id=id, resource=resource, replica_id=id)
+        return replace(known, nodes=tuple(nodes), granted_with=entry.ids)

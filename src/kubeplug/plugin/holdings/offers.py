@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import compress
 from pathlib import Path
 
 from kubeplug import linux
@@ -226,6 +227,7 @@ class OfferIndex:
         """Returns another program's grant with the hardware, and the sharing, of the devices that it matches."""
         if match := self._by_name(holding):
             offer, replica_id = match
+            holding = self._without_fellows(holding, offer)
             known = offer.holding(*holding.key, replica_id, holding.boot_id)
             hardware = {*offer.hardware, *self.behind(holding, offer)}
             return replace(
@@ -255,6 +257,19 @@ class OfferIndex:
             else bool(alike) and not is_replica and isinstance(alike[0].device.replicas, int)
         )
         return replace(holding, hardware=tuple(sorted(hardware)), exclusive=exclusive)
+
+    def _without_fellows(self, holding: Holding, own: Offer) -> Holding:
+        """Drops the nodes that the reply's other IDs have, since those have their own holdings.
+
+        They may also have ended: a kubelet that cannot write its checkpoint leaves an earlier pod's reply there.
+        """
+        fellows = (self._by_name(replace(holding, id=id, replica_id=id)) for id in holding.granted_with)
+        theirs = {path for fellow, _ in filter(None, fellows) for path, _ in node_paths(fellow.device)}
+        theirs -= {path for path, _ in node_paths(own.device)}
+        is_kept = [path not in theirs for path, _ in holding.nodes]
+        return replace(
+            holding, nodes=tuple(compress(holding.nodes, is_kept)), links=tuple(compress(holding.links, is_kept))
+        )
 
     def is_known(self, holding: Holding) -> bool:
         """Whether another program's grant tells anything of what it holds."""
