@@ -33,6 +33,8 @@ class Timers:
     """From our reply to an Allocate or an unprepare until PodResources is sure to agree with it."""
     kubelet_checkpoint: float = 5.0
     """How long the kubelet's checkpoint alone vouches for an orphan after it was last written."""
+    deregistration: float = 3.0
+    """How long the kubelet may take to forget a DRA driver whose socket has gone. It looks once a second."""
     retired_slices: float = 5.0
     """How long the slices of a driver that nobody serves stay, in case another kubeplug is only restarting."""
     forgotten_claims: float = 60.0

@@ -470,3 +470,18 @@ async def test_each_id_of_an_unrecorded_grant_holds_only_its_own_share(node, ser
     async with served((Scripted(*devices), DP)):
         await pass_time(45)
         assert free(node) == 1
+
+
+async def test_a_retired_driver_comes_back_for_a_claim_that_the_kubelet_records_as_it_leaves(node, served, monkeypatch):
+    """The kubelet notices a socket's end only within a second, and until then records claims for the driver."""
+    async with served((Scripted(port("a", 0)), DRA)) as serving:
+        await pass_time(2)
+        await serving.update([(Scripted(port("a", 0)), DP)])
+        await pass_time(1)
+        assert not list(node.root.glob("plugins_registry/*"))
+        with monkeypatch.context() as patch:
+            patch.setattr(KubeletClaims, "any", lambda self: self._marker.exists())
+            await pass_time(5)
+            assert list(node.root.glob("plugins_registry/*"))
+        await pass_time(30)
+        assert (list(node.root.glob("plugins_registry/*")), list(serving.retired)) == ([], [])

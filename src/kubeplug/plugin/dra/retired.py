@@ -65,18 +65,30 @@ class RetiredDriver:
         self, connect: Callable[[], Awaitable[tuple[Cluster, str]]], stand_in: Callable[[], Inventory | None]
     ) -> None:
         """Returns when no claim is left, and nobody else serves the driver."""
+        is_deregistered = False
         while True:
             await self._until_locked(False)
             self._context.account.refresh()
             self.checkpoint.read()
             if self.checkpoint.is_empty and not self.asked_for and not self._kubelet_claims.unanswered():
-                self._kubelet_claims.end()
-                return
+                if is_deregistered:
+                    self._kubelet_claims.end()
+                    return
+                is_deregistered = await self._wait_for_deregistration()
+                continue
+            is_deregistered = False
             try:
                 await self._answer(connect, stand_in)
             except KubeplugError as error:
                 self._log.error(f"the pods of its claims cannot end: {error}")
                 await asyncio.sleep(self._context.timers.forgotten_claims)
+
+    async def _wait_for_deregistration(self) -> bool:
+        """Returns False if another instance takes over. The kubelet records claims until it misses the socket."""
+        async with move_on_after(self._context.timers.deregistration):
+            await self._until_locked(True)
+            return False
+        return True
 
     async def delete_slices(self, cluster: Cluster, node: str, delay: float = 0) -> None:
         """Keeps the scheduler from allocating more. The kubelet deletes no slices of a driver that is registered."""
