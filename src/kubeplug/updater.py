@@ -160,7 +160,7 @@ class Updater:
             new, old = {part: list(each) for part, each in parts.items()}, [self._parts.get(part, ()) for part in parts]
             devices, rest = _devices_of(new.values()), (each for part, each in self._parts.items() if part not in new)
             has_same_others = _others_of(new.values()) == _others_of(old)
-            if devices is not None and has_same_others and not _has_any(rest, devices.keys() - _keys_of(old)):
+            if devices is not None and has_same_others and not _has_any(rest, devices.keys() - _by_key(old).keys()):
                 has_same_notes = _notes_of(new.values()) == _notes_of(old)
                 before = [] if has_same_notes else _notes_of(self._parts.values())
                 differing = _keep_equal(new.values(), devices, old)
@@ -209,8 +209,8 @@ def _devices_of(parts: Iterable[Sequence[object]]) -> dict[_Key, Device] | None:
     return devices
 
 
-def _keys_of(parts: Iterable[Sequence[object]]) -> set[_Key]:
-    return {_key(each) for findings in parts for each in findings if isinstance(each, Device)}
+def _by_key(parts: Iterable[Sequence[object]]) -> dict[_Key, Device]:
+    return {_key(each): each for findings in parts for each in findings if isinstance(each, Device)}
 
 
 def _has_any(parts: Iterable[Sequence[object]], keys: Set[_Key]) -> bool:
@@ -233,7 +233,7 @@ def _keep_equal(
     parts: Iterable[list[Any]], devices: dict[_Key, Device], before: Iterable[Sequence[object]]
 ) -> dict[_Key, Device | None]:
     """Returns the devices that differ, and puts the old objects in place of the others, as the snapshot has those."""
-    old = {_key(each): each for findings in before for each in findings if isinstance(each, Device)}
+    old = _by_key(before)
     differing: dict[_Key, Device | None] = {key: None for key in old if key not in devices}
     for findings in parts:
         for place, each in enumerate(findings):
