@@ -1,14 +1,17 @@
 """A table that inherits from its predecessor says what a new one says, and looks only at the change."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from kubeplug import Api
 from kubeplug.plugin.holdings.availability import Holding, Orphan, Orphans
 from kubeplug.plugin.holdings.cordons import Cordon
-from kubeplug.plugin.holdings.offers import Offer, OfferTable
-from tests.support.drivers import RESOURCE, card
+from kubeplug.plugin.holdings.offers import Offer, OfferIndex, OfferTable
+from kubeplug.plugin.inventory.snapshot import Snapshot
+from kubeplug.system.latest import Latest
+from tests.support.drivers import RESOURCE, Scripted, card
 
 
 def offer(id, hardware):
@@ -56,3 +59,16 @@ def test_beside_a_cordon_and_an_orphan_a_change_costs_one_device(monkeypatch):
     cordoned, overlapping = matches(table_of(offers | {"7": offer("7", 0)}, old, ["7"]))
     assert {id for _, id in cordoned} == overlapping.keys() == {"0", "7"}
     assert looks == ["covers", "overlapping"]
+
+
+def test_the_ids_of_one_reply_are_looked_up_once_for_all_its_holdings(monkeypatch, tmp_path):
+    ids, by_name, looks = tuple(map(str, range(50))), OfferIndex._by_name, []
+    inventory = SimpleNamespace(driver=Scripted(), snapshot=Latest(Snapshot()))
+    inventory.driver.host_root = tmp_path
+    offers = {id: Offer(card(id, hardware=[f"card/{id}"]), inventory) for id in ids}
+    index = OfferIndex([OfferTable(Api.DEVICE_PLUGIN, RESOURCE, offers, None)])
+    monkeypatch.setattr(OfferIndex, "_by_name", lambda self, holding: looks.append(holding) or by_name(self, holding))
+    for id in ids:
+        holding = Holding(api=Api.DEVICE_PLUGIN, plugin=RESOURCE, id=id, granted_with=ids)
+        assert index.identified(holding).hardware == (f"card/{id}",)
+    assert len(looks) == 2 * len(ids)

@@ -138,7 +138,7 @@ class Account:
         if old and changed is not None:
             table.inherit(old, changed)
         self.tables[api, plugin] = table
-        self._index, self.is_outdated = OfferIndex(self.tables.values()), True
+        self._outdate()
         self.offered.fire()
 
     def is_offered(self, device: Device) -> bool:
@@ -151,12 +151,16 @@ class Account:
     def withdraw(self, api: Api, plugin: str) -> None:
         self.tables.pop((api, plugin), None)
         self.offered.fire()
-        self._index, self.is_outdated = OfferIndex(self.tables.values()), True
+        self._outdate()
 
     def doubt_links(self) -> None:
         """Forgets where the offers' links led. Call it after each discovery, even one that changes nothing."""
         for table in self.tables.values():
             table.doubt_links()
+        self._outdate()
+
+    def _outdate(self) -> None:
+        """Drops what the index has worked out, and asks for a review."""
         self._index, self.is_outdated = OfferIndex(self.tables.values()), True
 
     async def let_lists_go_first(self) -> None:

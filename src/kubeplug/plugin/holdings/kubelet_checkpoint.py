@@ -1,7 +1,7 @@
 """Reads the grants in the kubelet's `kubelet_internal_checkpoint`, whichever device plugin made them."""
 
 import logging
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 FILE_NAME = "kubelet_internal_checkpoint"
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, dict=True):
     PodUID: str = ""
     ResourceName: str = ""
     DeviceIDs: dict[str, list[str] | None] | None = None
     AllocResp: bytes | None = None
 
-    @property
+    @cached_property
     def ids(self) -> tuple[str, ...]:
         return tuple(id for ids in (self.DeviceIDs or {}).values() for id in ids or ())
 
@@ -93,5 +93,12 @@ class KubeletCheckpoint:
             if host.startswith("/") and "\0" not in host and not linux.is_control_node(host)
         ]
         api, resource, id = key
-        known = Holding(api=api, plugin=resource, id=id, resource=resource, replica_id=id)
-        return replace(known, nodes=tuple(nodes), granted_with=entry.ids)
+        return Holding(
+            api=api,
+            plugin=resource,
+            id=id,
+            resource=resource,
+            replica_id=id,
+            nodes=tuple(nodes),
+            granted_with=entry.ids,
+        )

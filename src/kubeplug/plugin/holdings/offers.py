@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from kubeplug.plugin.inventory.snapshot import DeviceKey
 from kubeplug.plugin.inventory.tracked import Derived, TrackedMap
 
 _UNIQUE_ID_LENGTH = 16  # From here on, two vendors' IDs are not alike by chance.
+_label = lru_cache(maxsize=1024)(dns_label)  # Thousands of devices have the same few resources.
 
 
 def whole_resource(label: str) -> str:
@@ -127,6 +128,7 @@ class OfferTable:
         self._overlapping: Derived[DeviceKey, Offered, tuple[Offered, list[Holding]]] = Derived()
         self._cordoned: Derived[DeviceKey, Offered, Cordon] = Derived()
         self._doubted: Iterable[DeviceKey] | None = ()
+        """The devices whose nodes the next look resolves again. None means all."""
 
     def distinct_offers(self) -> Collection[Offer]:
         """Returns each device's offer once, however many IDs it has."""
@@ -183,11 +185,9 @@ class OfferTable:
 
     @property
     def offered(self) -> TrackedMap[DeviceKey, Offered]:
-        label = cache(dns_label)
-
         def describe(key: DeviceKey, device: tuple[Offer, dict[str, str]]) -> Offered:
             offer, ids = device
-            return Offered(self.api, self.plugin, *key, ids, (*offer.reach, whole_resource(label(key[0]))))
+            return Offered(self.api, self.plugin, *key, ids, (*offer.reach, whole_resource(_label(key[0]))))
 
         if (doubted := self._doubted) is None:
             doubted = (key for key, (offer, _) in self.devices.items() if offer.is_known_by_nodes)
@@ -222,6 +222,7 @@ class OfferIndex:
 
     def __init__(self, tables: Iterable[OfferTable]) -> None:
         self._tables = list(tables)
+        self._paths_by_reply: dict[tuple[str, tuple[str, ...]], set[str]] = {}
 
     def identified(self, holding: Holding) -> Holding:
         """Returns another program's grant with the hardware, and the sharing, of the devices that it matches."""
@@ -263,13 +264,18 @@ class OfferIndex:
 
         They may also have ended: a kubelet that cannot write its checkpoint leaves an earlier pod's reply there.
         """
-        fellows = (self._by_name(replace(holding, id=id, replica_id=id)) for id in holding.granted_with)
-        theirs = {path for fellow, _ in filter(None, fellows) for path, _ in node_paths(fellow.device)}
-        theirs -= {path for path, _ in node_paths(own.device)}
+        theirs = self._paths_of_reply(holding) - {path for path, _ in node_paths(own.device)}
         is_kept = [path not in theirs for path, _ in holding.nodes]
         return replace(
             holding, nodes=tuple(compress(holding.nodes, is_kept)), links=tuple(compress(holding.links, is_kept))
         )
+
+    def _paths_of_reply(self, holding: Holding) -> set[str]:
+        """Returns the host paths of the devices that the reply's IDs name now. Each of those IDs' holdings asks."""
+        if (reply := (holding.plugin, holding.granted_with)) not in self._paths_by_reply:
+            fellows = filter(None, (self._by_name(replace(holding, id=id, replica_id=id)) for id in reply[1]))
+            self._paths_by_reply[reply] = {path for offer, _ in fellows for path, _ in node_paths(offer.device)}
+        return self._paths_by_reply[reply]
 
     def is_known(self, holding: Holding) -> bool:
         """Whether another program's grant tells anything of what it holds."""
